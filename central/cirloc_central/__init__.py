@@ -1,0 +1,1 @@
+"""The central server: records in, positions out."""

@@ -1,0 +1,1 @@
+"""The commands that users type, and what puts a model into service."""

@@ -1,0 +1,46 @@
+"""What every console command shares: logging, error reporting and common options."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cirloc_shared.errors import CirlocError
+
+EXISTING = click.Path(exists=True, path_type=Path)
+NEW = click.Path(path_type=Path)
+
+force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+class Command(click.Command):
+    """A command that logs to standard error and reports a user's mistake in one message."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings |= {"help_option_names": ["-h", "--help"], "show_default": True}
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+        for role in ("shared", "edge", "central", "training", "deploy"):
+            logging.getLogger(f"cirloc_{role}").setLevel(logging.INFO)
+        # Our matrices are small: a second BLAS thread would only spin. Both settings are read
+        # when their library is first imported, which is after this point.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on `| head`
+        except (CirlocError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            extra = "train" if error.name in ("keras", "scipy", "tensorflow", "tqdm") else "central"
+            raise click.ClickException(
+                f"this command needs {error.name}, which comes with cirloc's '{extra}' extra: "
+                f"run pip install '.[{extra}]' in a checkout"
+            ) from error

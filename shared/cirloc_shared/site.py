@@ -1,0 +1,144 @@
+"""The site: its radio, receivers, reference tags and tag names."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared import schema
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.schema import require
+
+Point = tuple[float, float, float]
+"""x, y and z in metres, z upwards."""
+
+MAX_RECEIVERS = 256
+MAX_TAPS = 4096
+MAX_TAG_ID = 2**32 - 1
+MIN_WRAP_S = 2.0
+"""Wraps are counted by the hosts' clocks, so half a wrap must exceed any delay on the way."""
+
+
+@dataclass(frozen=True, slots=True)
+class Radio:
+    sample_rate_hz: float  # taps a second
+    tick_rate_hz: float  # ticks a second of the common clock
+    taps: int
+    counter_bits: int = 64
+    carrier_hz: float | None = None
+    bandwidth_hz: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("sample_rate_hz", "tick_rate_hz"):
+            rate = getattr(self, key)
+            require(1e6 <= rate <= 1e13, key, f"{rate:g} is not from 1e6 to 1e13; the unit is Hz")
+        require(8 <= self.taps <= MAX_TAPS, "taps", f"{self.taps} is not from 8 to {MAX_TAPS}")
+        least = math.ceil(math.log2(MIN_WRAP_S * self.tick_rate_hz))
+        require(
+            least <= self.counter_bits <= 64,
+            "counter_bits",
+            f"must be from {least} to 64, so that a wrap takes {MIN_WRAP_S:g} s or more",
+        )
+
+    def differences(self, other: "Radio") -> list[str]:
+        """Why the CIRs of `other` cannot go through a model made for this radio, if so."""
+        pairs = {
+            key: (getattr(other, key), getattr(self, key))
+            for key in ("sample_rate_hz", "tick_rate_hz", "taps", "carrier_hz", "bandwidth_hz")
+        }
+        return [
+            f"{key} is {found:.10g}, not {wanted:.10g}"
+            for key, (found, wanted) in pairs.items()
+            if found and wanted and not math.isclose(found, wanted, rel_tol=1e-6)
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class Receiver:
+    name: str
+    position: Point | None = None
+    listen: str | None = None  # HOST:PORT at which its agent takes datagrams
+    fpga: str | None = None  # the only address from which it takes them
+
+    def __post_init__(self) -> None:
+        require(
+            0 < len(self.name) <= 64 and self.name.isprintable(),
+            "name",
+            f"{self.name!r:.80} must be 1 to 64 printable characters",
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    id: int
+    name: str
+
+    def __post_init__(self) -> None:
+        require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
+
+
+@dataclass(frozen=True, slots=True)
+class ReferenceTag:
+    """A tag that stays at a surveyed place, from which timing offsets are found."""
+
+    id: int
+    position: Point
+
+    def __post_init__(self) -> None:
+        require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    FORMAT: ClassVar[int] = 1
+
+    radio: Radio
+    receivers: tuple[Receiver, ...]
+    reference_tags: tuple[ReferenceTag, ...] = ()
+    tags: tuple[Tag, ...] = ()
+    obstacles: tuple[tuple[Point, Point], ...] = ()  # opposite corners, for drawing only
+    name: str = "site"
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        count = len(self.receivers)
+        require(3 <= count <= MAX_RECEIVERS, "receivers", f"{count}, not 3 to {MAX_RECEIVERS}")
+        _require_unique("receivers", "name", self.names)
+        _require_unique("reference_tags", "id", (tag.id for tag in self.reference_tags))
+        _require_unique("tags", "id", (tag.id for tag in self.tags))
+        _require_unique("tags", "name", (tag.name for tag in self.tags))
+        placed = [receiver.position is not None for receiver in self.receivers]
+        if any(placed) and not all(placed):
+            key = f"receivers[{placed.index(False)}].position"
+            raise CirlocError(f"{key}: missing; give every receiver a position, or none")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The receivers' names, in the order of every [receiver] axis of this site."""
+        return tuple(receiver.name for receiver in self.receivers)
+
+    @property
+    def positions(self) -> NDArray[np.float64] | None:
+        """[receiver, 3] in metres, or None where the coordinates are unknown."""
+        if self.receivers[0].position is None:
+            return None
+        return np.array([receiver.position for receiver in self.receivers])
+
+    def index(self, receiver: str) -> int:
+        if receiver not in self.names:
+            raise CirlocError(f"unknown receiver {receiver!r}; the site has {', '.join(self.names)}")
+        return self.names.index(receiver)
+
+
+def _require_unique(key: str, attribute: str, values: Iterable[object]) -> None:
+    for value, count in Counter(values).items():
+        require(count == 1, key, f"the {attribute} {value!r} is given {count} times")
+
+
+def read_site(path: Path) -> Site:
+    return schema.read(Site, path, "toml")

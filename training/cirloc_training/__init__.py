@@ -1,0 +1,1 @@
+"""From surveys and simulations to trained, evaluated models."""
