@@ -131,7 +131,9 @@ class Site:
 
     def index(self, receiver: str) -> int:
         if receiver not in self.names:
-            raise CirlocError(f"unknown receiver {receiver!r}; the site has {', '.join(self.names)}")
+            raise CirlocError(
+                f"unknown receiver {receiver!r}; the site has {', '.join(self.names)}"
+            )
         return self.names.index(receiver)
 
 

@@ -1,0 +1,17 @@
+"""Where positions go beside the gRPC subscribers: the map, MQTT and the history."""
+
+from typing import Protocol
+
+from cirloc_shared.bundle import Manifest
+from cirloc_shared.columns import Positions
+
+
+class Output(Protocol):
+    name: str
+    unsent: int
+    """Positions that it had to give up."""
+
+    def publish(self, positions: Positions, manifest: Manifest) -> None:
+        """Take positions that were fused with `manifest`. Fusion waits, so it must not block."""
+
+    def close(self) -> None: ...

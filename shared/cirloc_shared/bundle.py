@@ -1,0 +1,165 @@
+"""The bundle: a manifest, one TFLite encoder per receiver, and the head."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from cirloc_shared import schema
+from cirloc_shared.calibration import Calibration
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.preparation import Preparation
+from cirloc_shared.schema import require
+from cirloc_shared.site import Point, Site, read_site
+
+MANIFEST = "manifest.json"
+SEAL = "manifest.sha256"
+HEAD = "head.tflite"
+MAX_LATENTS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderEntry:
+    """One receiver's encoder: `features` in, `latents` out."""
+
+    file: str
+    scale: float  # a latent's value is scale * (what is sent - zero_point)
+    zero_point: int
+    test_latents: tuple[tuple[float, ...], ...] = ()  # what it sends for `TestVectors.cir`
+
+
+@dataclass(frozen=True, slots=True)
+class TestVectors:
+    """Inputs, and what they gave when the bundle was made. Edge and centre run them at start."""
+
+    cir: tuple[tuple[tuple[float, float], ...], ...] = ()  # [window, tap, 2]
+    shift_taps: tuple[float, ...] = ()  # [window]
+    latents: tuple[tuple[tuple[float, ...], ...], ...] = ()  # [burst, receiver, latent], as sent
+    t_cir: tuple[tuple[int, ...], ...] = ()  # [burst, receiver]
+    heard: tuple[tuple[bool, ...], ...] = ()  # [burst, receiver]
+    position: tuple[Point, ...] = ()  # [burst]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    FORMAT: ClassVar[int] = 1
+
+    site: Site
+    arch: str
+    # "tflite" is HEAD; "solver" is the method that `arch` names; "none" locates nothing.
+    head: Literal["tflite", "solver", "none"]
+    preparation: Preparation
+    calibration: Calibration
+    area: tuple[Point, Point] | None = None  # the corners of what was surveyed
+    height_m: float | None = None  # the z that is assumed; None where z is estimated
+    latents: int = 0
+    latent_type: Literal["int8", "float32"] = "int8"
+    encoders: dict[str, EncoderEntry] = field(default_factory=dict)  # by receiver
+    max_radius_m: float | None = None  # a burst with a larger error radius is refused
+    trained_on: dict[str, str] = field(default_factory=dict)  # which bursts, by recording
+    accuracy_m: dict[str, float] = field(default_factory=dict)
+    tools: dict[str, str] = field(default_factory=dict)
+    test: TestVectors = TestVectors()
+    sha256: dict[str, str] = field(default_factory=dict)  # by file
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        require(0 <= self.latents <= MAX_LATENTS, "latents", f"must be from 0 to {MAX_LATENTS}")
+        wanted = set(self.site.names if self.latents else ())
+        require(set(self.encoders) == wanted, "encoders", "must name the site's receivers")
+        for name in self.sha256:
+            require(re.fullmatch(r"[\w-]+\.tflite", name), "sha256", f"bad file name {name!r}")
+        for name in self.files():
+            require(name in self.sha256, "sha256", f"has no hash of {name}")
+
+    @property
+    def min_receivers(self) -> int:
+        return 3 if self.height_m is not None else 4
+
+    def files(self, receiver: str | None = None) -> list[str]:
+        """The model files of the whole bundle, or those that one receiver's agent needs."""
+        names = [entry.file for name, entry in self.encoders.items() if receiver in (None, name)]
+        return names + [HEAD] * (self.head == "tflite" and receiver is None)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A manifest, and those of its files that a role needs, checked against their hashes."""
+
+    manifest: Manifest
+    files: dict[str, bytes]
+
+    def __post_init__(self) -> None:
+        for name, content in self.files.items():
+            if sha256(content) != self.manifest.sha256.get(name):
+                raise CirlocError(f"the bundle is damaged: {name} does not match its hash")
+
+    @classmethod
+    def read(cls, path: Path | str, receiver: str | None = None) -> "Bundle":
+        """Read what the centre needs (the head), or what one receiver's agent needs.
+
+        Other encoders are read if they are there. A site file gives a bundle with no model, which
+        serves for bring-up and surveys.
+        """
+        path = Path(path)
+        if path.suffix.lower() == ".toml":
+            site = read_site(path)
+            return cls(Manifest(site, "none", "none", Preparation("timing"), Calibration()), {})
+        if not (path / MANIFEST).is_file():
+            raise CirlocError(f"{path} is not a bundle: it has no {MANIFEST}; see split-model")
+        manifest = schema.read(Manifest, path / MANIFEST, "json")
+        if not (path / SEAL).is_file() or (path / SEAL).read_bytes() != _seal(path):
+            raise CirlocError(f"the bundle {path} is damaged: {MANIFEST} does not match {SEAL}")
+        names = manifest.files(receiver)
+        for name in names:
+            if not (path / name).is_file() and (receiver is not None or name == HEAD):
+                raise CirlocError(f"the bundle {path} is damaged: {name} is missing")
+        return cls(manifest, {n: (path / n).read_bytes() for n in names if (path / n).is_file()})
+
+    def write(self, folder: Path) -> None:
+        """Fill an empty folder, such as a draft of `files.atomic(..., marker=MANIFEST)`."""
+        for name, content in {**self.files, MANIFEST: self.manifest_json}.items():
+            (folder / name).write_bytes(content)
+        (folder / SEAL).write_bytes(_seal(folder))
+
+    def file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise CirlocError(f"the bundle is incomplete: {name} is missing")
+        return self.files[name]
+
+    def part(self, receiver: str) -> "Bundle":
+        """What one receiver's agent needs."""
+        return Bundle(self.manifest, {n: self.file(n) for n in self.manifest.files(receiver)})
+
+    @cached_property
+    def manifest_json(self) -> bytes:
+        return schema.to_json(self.manifest).encode()
+
+    @cached_property
+    def id(self) -> str:
+        return sha256(self.manifest_json)[:16]
+
+    @cached_property
+    def encoder_id(self) -> str:
+        """Covers all that decides what an edge sends, so a new head alone leaves it unchanged."""
+        manifest, radio = self.manifest, self.manifest.site.radio
+        facts = [
+            [radio.sample_rate_hz, radio.tick_rate_hz, radio.taps, radio.counter_bits],
+            [asdict(manifest.preparation), manifest.latents, manifest.latent_type],
+            {
+                n: [manifest.sha256[e.file], e.scale, e.zero_point]
+                for n, e in manifest.encoders.items()
+            },
+        ]
+        return sha256(json.dumps(facts, sort_keys=True).encode())[:16]
+
+
+def _seal(folder: Path) -> bytes:
+    return f"{sha256((folder / MANIFEST).read_bytes())}  {MANIFEST}\n".encode()

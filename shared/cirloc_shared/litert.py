@@ -1,0 +1,60 @@
+"""Runs a TFLite model on batches of any size."""
+
+import platform
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.errors import CirlocError
+
+if platform.machine() == "armv7l":  # the same marker as in setup.cfg
+    from tflite_runtime.interpreter import Interpreter
+else:
+    from ai_edge_litert.interpreter import Interpreter
+
+BATCH_SIZES = (4, 32, 128)
+"""Resizing an interpreter costs more than padding, so there is one for each of these sizes."""
+
+
+class _Sized:
+    def __init__(self, content: bytes, size: int) -> None:
+        self.interpreter = Interpreter(model_content=content, num_threads=1)
+        signature = self.interpreter.get_signature_runner()
+        # Conversion may reorder tensors, so they are bound by their names in the signature.
+        inputs, outputs = signature.get_input_details(), signature.get_output_details()
+        del signature  # the interpreter refuses to resize while a runner refers to it
+        for tensor in inputs.values():
+            self.interpreter.resize_tensor_input(tensor["index"], [size, *tensor["shape"][1:]])
+        self.interpreter.allocate_tensors()
+        self.inputs = {name: self.interpreter.tensor(t["index"]) for name, t in inputs.items()}
+        self.outputs = {name: self.interpreter.tensor(t["index"]) for name, t in outputs.items()}
+
+
+class Runner:
+    """One model with one signature, whose tensors all have the batch as their first axis."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        try:
+            self._sized = {size: _Sized(content, size) for size in BATCH_SIZES}
+        except (ValueError, RuntimeError) as error:
+            raise CirlocError(f"{name} does not load as a TFLite model: {error}") from error
+
+    def __call__(self, **inputs: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        count = len(next(iter(inputs.values())))
+        outputs = {
+            name: np.empty((count, *view().shape[1:]), view().dtype)
+            for name, view in self._sized[BATCH_SIZES[0]].outputs.items()
+        }
+        start = 0
+        while start < count:
+            left = count - start
+            size = next((size for size in BATCH_SIZES if left <= 2 * size), BATCH_SIZES[-1])
+            sized, taken = self._sized[size], min(size, left)
+            for name, view in sized.inputs.items():
+                view()[:taken] = inputs[name][start : start + taken]
+            sized.interpreter.invoke()
+            for name, view in sized.outputs.items():
+                outputs[name][start : start + taken] = view()[:taken]
+            start += taken
+        return outputs

@@ -1,0 +1,58 @@
+"""What agents and servers say of themselves: to `cirloc status`, the map and Prometheus."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Books:
+    """Counts of records since the start: received = done + waiting + all that was dropped."""
+
+    received: int = 0
+    done: int = 0  # fused at the server; acknowledged at an agent
+    waiting: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)  # by reason
+
+
+@dataclass(frozen=True, slots=True)
+class AgentStatus:
+    receiver: str
+    books: Books
+    datagrams: int
+    bad_datagrams: dict[str, int]  # by reason
+    lost_datagrams: int  # gaps in the FPGA's sequence numbers
+    level_db: float | None  # mean peak magnitude of the latest windows, in dB of one count
+    clipped_share: float  # of the latest windows
+    connected: dict[str, bool]  # by server address
+
+
+@dataclass(frozen=True, slots=True)
+class ReceiverStatus:
+    name: str
+    state: str  # "ok", "offline", "silent", "wild clock", "wrong encoder" or "left out"
+    records_per_s: float
+    heard_share: float  # of the latest bursts
+    residual_m: float | None  # worst disagreement with a reference tag's surveyed place
+    drift_ns: float
+    agent: AgentStatus | None
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    kind: str
+    subject: str  # a receiver, a tag, a place or a file
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class ServerStatus:
+    bundle_id: str
+    encoder_id: str
+    books: Books
+    positions: int
+    late_positions: int
+    positions_per_s: float
+    latency_p99_ms: float  # from a burst's first record arriving to its position being published
+    subscribers: int
+    unsent: dict[str, int]  # positions that an output or a slow subscriber lost, by its name
+    receivers: tuple[ReceiverStatus, ...]
+    alarms: tuple[Alarm, ...]
