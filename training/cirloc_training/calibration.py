@@ -1,0 +1,117 @@
+"""Finds the receivers' timing offsets, from reference tags or else from a survey."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.calibration import Calibration, nan_median, receiver_effects
+from cirloc_shared.preparation import Preparation, Preparer
+from cirloc_shared.recording import MOVED_M, Measurements, Recording, Reference
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
+from cirloc_training.splits import Rows
+
+SURVEY_BURSTS = 4000
+"""More bursts than this do not make the offsets better."""
+
+Matrix = NDArray[np.float64]
+
+
+def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = None) -> Calibration:
+    """The offsets of recordings that are seen through one site.
+
+    Reference tags decide where there are any. Otherwise the survey does: only its `rows` (an array
+    for each recording; all by default) are read. Without receiver coordinates, flight time cannot
+    be told from delay, and the offsets just centre each receiver's arrival times.
+    """
+    site = recordings[0].site
+    rows = rows or [np.arange(len(recording)) for recording in recordings]
+    references = [recording.reference for recording in recordings if recording.reference]
+    places, at_places = _reference_arrivals(site, references)
+    offset_m = np.full(len(site.names), np.nan)
+    if site.positions is not None and len(places):
+        offset_m = receiver_effects(at_places - ranges_m(places, site.positions))
+    by_reference = ~np.isnan(offset_m)
+    if not by_reference.all():
+        by_survey = _survey_offsets(recordings, rows)
+        # A receiver that hears no reference tag joins the others through the survey.
+        level = np.nan_to_num(nan_median((offset_m - by_survey)[None], 1))
+        offset_m = np.where(by_reference, offset_m, by_survey + level)
+    baselines = {}
+    for tag in site.reference_tags:
+        near = np.linalg.norm(places - tag.position, axis=1) <= MOVED_M
+        if near.any():
+            baselines[str(tag.id)] = _by_name(site, at_places[near.argmax()] - offset_m)
+    offset_s = _by_name(site, offset_m / LIGHT_M_PER_S)
+    if by_reference.any():
+        return Calibration("reference tags", offset_s, baselines)
+    return Calibration("survey" if offset_s else "none", offset_s, baselines)
+
+
+def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
+    """Uncalibrated first paths, [burst, receiver] in metres from each burst's median, or NaN."""
+    shape, base = measurements.heard.shape, TimeBase.of(site.radio)
+    windows = measurements.cir.reshape(-1, site.radio.taps, 2)
+    prepared = Preparer(Preparation("timing"), site.radio)(windows)
+    heard = measurements.heard & prepared.usable.reshape(shape)
+    shift_taps = np.where(heard, prepared.shift_taps.reshape(shape), 0)
+    t_cir = base.counter(measurements.window_start, shift_taps)
+    metres = base.relative_m(t_cir, heard, np.zeros(shape[1])).astype(np.float64)
+    return np.where(heard & (heard.sum(axis=1, keepdims=True) > 1), metres, np.nan)
+
+
+def ranges_m(places: Matrix, receivers: Matrix) -> Matrix:
+    """[place, receiver] distances between [place, 3] and [receiver, 3]."""
+    distances: Matrix = np.linalg.norm(places[:, None] - receivers, axis=2)
+    return distances
+
+
+def _by_name(site: Site, values: Matrix) -> dict[str, float]:
+    return {n: float(v) for n, v in zip(site.names, values, strict=True) if np.isfinite(v)}
+
+
+def _reference_arrivals(site: Site, references: Sequence[Reference]) -> tuple[Matrix, Matrix]:
+    """The reference tags' [place, 3], and their typical arrivals [place, receiver] in metres."""
+    if not references:
+        return np.empty((0, 3)), np.empty((0, len(site.names)))
+    arrivals = np.concatenate([arrivals_m(site, each.measurements) for each in references])
+    position = np.concatenate([each.position for each in references])
+    places, counts = np.unique(position, axis=0, return_counts=True)
+    groups = np.split(arrivals[np.lexsort(position.T[::-1])], np.cumsum(counts)[:-1])
+    return places, np.array([receiver_effects(group) for group in groups])
+
+
+def _survey_offsets(recordings: Sequence[Recording], rows: Sequence[Rows]) -> Matrix:
+    site = recordings[0].site
+    share = SURVEY_BURSTS / max(1, sum(map(len, rows)))
+    parts = [np.empty((0, len(site.names)))]
+    for recording, own in zip(recordings, rows, strict=True):
+        if site.positions is not None and recording.labels.position is None:
+            continue
+        sample = own[np.random.default_rng(0).random(len(own)) < share]
+        for chunk, measurements in recording.chunks(sample):
+            parts.append(arrivals_m(site, measurements))
+            if site.positions is not None:
+                parts[-1] -= ranges_m(recording.truth()[chunk], site.positions)
+    excess = np.concatenate(parts)
+    return receiver_effects(excess) if site.positions is None else _earliest(excess)
+
+
+def _earliest(excess: Matrix) -> Matrix:
+    """The [receiver] term of `excess = burst's term + receiver's term + a delay that is >= 0`.
+
+    Blocked paths are always late, so both terms are taken near the early end of their values.
+    """
+    effect = receiver_effects(excess)
+    if len(excess):
+        for _ in range(10):
+            effect = _quantile((excess - _quantile(excess - effect, 0.3)[:, None]).T, 0.1)
+    centred: Matrix = effect - nan_median(effect[None], 1)
+    return centred
+
+
+def _quantile(values: Matrix, share: float) -> Matrix:
+    """Of each row, leaving out NaN."""
+    count = np.sum(~np.isnan(values), axis=1, keepdims=True)
+    return np.take_along_axis(np.sort(values, axis=1), (count * share).astype(int), 1)[:, 0]
