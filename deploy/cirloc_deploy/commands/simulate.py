@@ -1,0 +1,58 @@
+"""`cirloc simulate`"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from cirloc_shared.console import EXISTING, NEW, Command, force_option
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.files import atomic, check_output
+
+
+@click.command(cls=Command)
+@click.argument("hall", type=EXISTING, required=False)
+@click.option("--out", type=NEW, required=True, help="The recording to write.")
+@click.option("--site-out", type=NEW, help="Also write the matching site file.")
+@click.option("--bursts", type=int, help="How many bursts, of all tags together.")
+@click.option("--tags", type=int, help="How many moving tags.")
+@click.option("--track", "kind", type=click.Choice(["meander", "wander"]), help="How they move.")
+@click.option("--receivers", type=int, help="Put this many receivers along the walls.")
+@click.option("--taps", type=int, help="The length of a window.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Draws the noise and the losses.")
+@force_option
+def command(
+    hall: Path | None,
+    out: Path,
+    site_out: Path | None,
+    receivers: int | None,
+    taps: int | None,
+    seed: int,
+    force: bool,
+    **track: int | str | None,
+) -> None:
+    """Simulate a labelled recording of the hall that the TOML file HALL describes.
+
+    Without HALL it is a hall of 40 x 25 x 8 m with 9 racks and 12 receivers, in which 4 tags send
+    30,000 bursts on a meander of 25 lines. The options replace what HALL says.
+    """
+    from cirloc_training.simulator.receiving import simulate
+    from cirloc_training.simulator.scene import Scene, read_scene, site_toml
+
+    scene = read_scene(hall) if hall else Scene()
+    given = {key: value for key, value in track.items() if value is not None}
+    scene = replace(scene, track=replace(scene.track, **given))  # type: ignore[arg-type]
+    if receivers is not None:
+        scene = replace(scene, receivers=None, receiver_count=receivers)
+    if taps is not None:
+        scene = replace(scene, radio=replace(scene.radio, taps=taps))
+    paths = [path.resolve() for path in (hall, out, site_out) if path]
+    if len(set(paths)) < len(paths):
+        raise CirlocError("HALL, --out and --site-out must be different files")
+    if site_out:
+        check_output(site_out, force)
+    bursts = simulate(scene, out, seed, force)
+    if site_out:
+        with atomic(site_out, force) as draft:
+            draft.write_text(site_toml(scene.site), encoding="utf-8")
+    click.echo(f"{out}: {bursts:,} simulated bursts at {len(scene.site.receivers)} receivers")
