@@ -3,12 +3,15 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from cirloc_shared.errors import CirlocError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW = click.Path(path_type=Path)
@@ -44,3 +47,14 @@ class Command(click.Command):
                 f"this command needs {error.name}, which comes with cirloc's '{extra}' extra: "
                 f"run pip install '.[{extra}]' in a checkout"
             ) from error
+
+
+def security_options(command: F) -> F:
+    """`--tls` and `--insecure`, the fields of `channels.Security`."""
+    tls = click.option(
+        "--tls",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="The folder of an identity from `cirloc certs`: use mutual TLS.",
+    )
+    insecure = click.option("--insecure", is_flag=True, help="Do without TLS off loopback.")
+    return tls(insecure(command))

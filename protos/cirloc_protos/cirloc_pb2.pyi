@@ -1,0 +1,191 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Json(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: bytes
+    def __init__(self, text: _Optional[bytes] = ...) -> None: ...
+
+class Up(_message.Message):
+    __slots__ = ("hello", "batch", "health", "verdict")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    batch: Batch
+    health: Json
+    verdict: Verdict
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
+    LATENTS_FIELD_NUMBER: _ClassVar[int]
+    LATENT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    receiver: str
+    boot_id: str
+    encoder_id: str
+    latents: int
+    latent_type: str
+    has_backlog: bool
+    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    AGE_US_FIELD_NUMBER: _ClassVar[int]
+    WATERMARK_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    FORGET_TAGS_FIELD_NUMBER: _ClassVar[int]
+    NEW_TAGS_FIELD_NUMBER: _ClassVar[int]
+    TAG_INDEX_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    LATENTS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    encoder_id: str
+    backlog: bool
+    has_backlog: bool
+    age_us: int
+    watermark: int
+    base: int
+    forget_tags: bool
+    new_tags: bytes
+    tag_index: bytes
+    time: bytes
+    latents: bytes
+    def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("encoder_id", "problem")
+    ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    encoder_id: str
+    problem: str
+    def __init__(self, encoder_id: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class Down(_message.Message):
+    __slots__ = ("ack", "offer", "switch")
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_FIELD_NUMBER: _ClassVar[int]
+    ack: Ack
+    offer: BundleFiles
+    switch: Switch
+    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ...) -> None: ...
+
+class Ack(_message.Message):
+    __slots__ = ("live", "backlog")
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    live: int
+    backlog: int
+    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ...) -> None: ...
+
+class BundleFiles(_message.Message):
+    __slots__ = ("manifest", "files")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    files: _containers.ScalarMap[str, bytes]
+    def __init__(self, manifest: _Optional[bytes] = ..., files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Switch(_message.Message):
+    __slots__ = ("encoder_id", "counter")
+    ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    encoder_id: str
+    counter: int
+    def __init__(self, encoder_id: _Optional[str] = ..., counter: _Optional[int] = ...) -> None: ...
+
+class Changeover(_message.Message):
+    __slots__ = ("old_bundle_id", "new_bundle_id", "encoders_changed")
+    OLD_BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
+    NEW_BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
+    ENCODERS_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    old_bundle_id: str
+    new_bundle_id: str
+    encoders_changed: bool
+    def __init__(self, old_bundle_id: _Optional[str] = ..., new_bundle_id: _Optional[str] = ..., encoders_changed: bool = ...) -> None: ...
+
+class Subscription(_message.Message):
+    __slots__ = ("tags", "late")
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    late: bool
+    def __init__(self, tags: _Optional[_Iterable[str]] = ..., late: bool = ...) -> None: ...
+
+class PositionBatch(_message.Message):
+    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "used", "late", "missed", "legend")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    UTC_NS_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    RADIUS_M_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_FIELD_NUMBER: _ClassVar[int]
+    VELOCITY_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    LEGEND_FIELD_NUMBER: _ClassVar[int]
+    tag: _containers.RepeatedScalarFieldContainer[int]
+    utc_ns: _containers.RepeatedScalarFieldContainer[int]
+    counter: _containers.RepeatedScalarFieldContainer[int]
+    position: _containers.RepeatedScalarFieldContainer[float]
+    radius_m: _containers.RepeatedScalarFieldContainer[float]
+    tracked: _containers.RepeatedScalarFieldContainer[float]
+    velocity: _containers.RepeatedScalarFieldContainer[float]
+    used: bytes
+    late: bool
+    missed: int
+    legend: Legend
+    def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ...) -> None: ...
+
+class Legend(_message.Message):
+    __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id")
+    class TagNamesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    RECEIVERS_FIELD_NUMBER: _ClassVar[int]
+    TAG_NAMES_FIELD_NUMBER: _ClassVar[int]
+    Z_ASSUMED_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_RATE_HZ_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_BITS_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
+    receivers: _containers.RepeatedScalarFieldContainer[str]
+    tag_names: _containers.ScalarMap[int, str]
+    z_assumed: bool
+    counter_rate_hz: float
+    counter_bits: int
+    bundle_id: str
+    def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,94 @@
+"""The UDP datagram that an FPGA sends to its agent. docs/datagram.md gives it to the bit."""
+
+import struct
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cirloc_shared.columns import Windows
+
+MAGIC = b"CIRL"
+VERSION = 1
+MAX_BYTES = 65_507
+ETHERNET_BYTES = 1472
+
+_FORMAT = struct.Struct("<4sBBH")  # magic, version, sample type, taps
+_STAMP = struct.Struct("<Iq")  # sequence, watermark
+HEADER_BYTES = _FORMAT.size + _STAMP.size
+_SAMPLE_TYPES = ("<i2", "<f4")
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    windows: Windows
+    sequences: list[int]  # of the well-formed datagrams
+    watermark: int | None  # of the last of them, in hardware ticks
+    bad: Counter[str]  # the others, by reason
+
+
+class Codec:
+    """Reads and writes the datagrams of a radio whose windows have `taps` taps."""
+
+    def __init__(self, taps: int) -> None:
+        self._records = {
+            _FORMAT.pack(MAGIC, VERSION, code, taps): np.dtype(
+                [("tag", "<u4"), ("window_start", "<i8"), ("cir", sample, (taps, 2))]
+            )
+            for code, sample in enumerate(_SAMPLE_TYPES)
+        }
+        self._sizes = {prefix: record.itemsize for prefix, record in self._records.items()}
+        self._nothing = _windows(b"", next(iter(self._records.values())))
+
+    def parse(self, datagrams: Iterable[bytes]) -> Parsed:
+        bodies: dict[bytes, list[bytes]] = {prefix: [] for prefix in self._records}
+        sequences, watermark, bad = [], None, Counter[str]()
+        for datagram in datagrams:
+            prefix, length = datagram[: _FORMAT.size], len(datagram) - HEADER_BYTES
+            size = self._sizes.get(prefix)
+            if size is None or length < 0 or length % size:
+                bad["length" if size or length < 0 else _fault(prefix)] += 1
+                continue
+            sequence, watermark = _STAMP.unpack_from(datagram, _FORMAT.size)
+            sequences.append(sequence)
+            bodies[prefix].append(datagram[HEADER_BYTES:])
+        parts = [_windows(b"".join(body), self._records[p]) for p, body in bodies.items() if body]
+        return Parsed(Windows.concatenate(parts or [self._nothing]), sequences, watermark, bad)
+
+    def pack(
+        self, windows: Windows, sequence: int, watermark: int, max_bytes: int = ETHERNET_BYTES
+    ) -> list[bytes]:
+        """Datagrams numbered from `sequence`, at least one, for windows in the order of time.
+
+        `watermark` promises that no window sent after these starts before it.
+        """
+        prefix, record = list(self._records.items())[windows.cir.dtype != np.int16]
+        rows = np.empty(len(windows), record)
+        for name in windows.__match_args__:
+            rows[name] = getattr(windows, name)
+        step = max(1, (max_bytes - HEADER_BYTES) // record.itemsize)
+        body, size = rows.tobytes(), step * record.itemsize
+        marks = [*windows.window_start[step::step].tolist(), watermark]
+        return [
+            prefix + _STAMP.pack((sequence + i) % 2**32, mark) + body[i * size : (i + 1) * size]
+            for i, mark in enumerate(marks)
+        ]
+
+
+def _windows(body: bytes, record: np.dtype[np.void]) -> Windows:
+    rows = np.frombuffer(body, record)
+    cir = rows["cir"].copy()
+    if cir.dtype.kind == "f":
+        # NaN, or a size whose square overflows, becomes a window with no signal, which is counted.
+        cir[~(np.abs(cir) < 1e15).all(axis=(1, 2))] = 0
+    return Windows(rows["tag"].copy(), rows["window_start"].copy(), cir)
+
+
+def _fault(prefix: bytes) -> str:
+    magic, version, sample_type, _ = _FORMAT.unpack(prefix)
+    if magic != MAGIC:
+        return "magic"
+    if version != VERSION:
+        return "version"
+    return "sample type" if sample_type >= len(_SAMPLE_TYPES) else "taps"

@@ -1,0 +1,101 @@
+"""Records as packed columns in gRPC batches, and bundles as gRPC messages."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared import schema
+from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.columns import Records
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.tag_table import MAX_TAGS, TagTable
+
+PROTOCOL = 1
+MAX_BATCH_BYTES = 1 << 18
+_TAG_AND_TIME_BYTES = 6
+
+
+def record_bytes(manifest: Manifest) -> int:
+    return _TAG_AND_TIME_BYTES + manifest.latents * np.dtype(manifest.latent_type).itemsize
+
+
+def cut(records: Records, watermark: int) -> Iterator[tuple[Records, int]]:
+    """Cut records into parts that each fit a batch, at least one, each with its own watermark.
+
+    Times and the watermark must be unwrapped alike.
+    """
+    most = MAX_BATCH_BYTES // (_TAG_AND_TIME_BYTES + records.latents[:1].nbytes)
+    if len(records) > most or (len(records) and np.ptp(records.t_cir) >= 1 << 32):
+        records = records[np.argsort(records.t_cir)]
+        while (end := min(most, records.t_cir.searchsorted(records.t_cir[0] + (1 << 32)))) < len(
+            records
+        ):
+            yield records[:end], min(watermark, int(records.t_cir[end]))
+            records = records[end:]
+    yield records, watermark
+
+
+class Packer:
+    """The sending end of one stream."""
+
+    def __init__(self, mask: int) -> None:
+        self._mask = mask
+        self._tags = TagTable()
+
+    def pack(self, records: Records, watermark: int, batch: pb.Batch) -> None:
+        """Put one part from `cut` into `batch`."""
+        batch.watermark = watermark & self._mask
+        if len(records):
+            index, new, batch.forget_tags = self._tags.look_up(records.tag)
+            base = int(records.t_cir.min())
+            batch.base = base & self._mask
+            batch.new_tags = new.astype("<u4").tobytes()
+            batch.tag_index = index.astype("<u2").tobytes()
+            batch.time = (records.t_cir - base).astype("<u4").tobytes()
+            batch.latents = records.latents.tobytes()
+
+
+class Unpacker:
+    """The receiving end of one stream."""
+
+    def __init__(self) -> None:
+        self._tags = np.empty(0, np.uint32)
+
+    def unpack(self, batch: pb.Batch, base: int, manifest: Manifest | None) -> Records:
+        """The records of `batch`, whose base time unwraps to `base`.
+
+        Without the manifest of the batch's encoder, the latents are left out.
+        """
+        index, time, new = batch.tag_index, batch.time, batch.new_tags
+        count = len(index) // 2
+        latents = batch.latents if manifest else b""
+        size = len(index) + len(time) + len(latents)
+        if len(index) % 2 or len(new) % 4 or len(time) != 4 * count or size > MAX_BATCH_BYTES:
+            raise CirlocError("a batch is too large, or its columns differ in length")
+        if manifest and size != count * record_bytes(manifest):
+            raise CirlocError(f"a batch does not have {manifest.latents} latents a record")
+        if batch.forget_tags:
+            self._tags = self._tags[:0]
+        if len(self._tags) + len(new) // 4 > MAX_TAGS:
+            raise CirlocError(f"a stream's tag table has more than {MAX_TAGS} tags")
+        if new:
+            self._tags = np.concatenate([self._tags, np.frombuffer(new, "<u4")])
+        try:
+            tag = self._tags.take(np.frombuffer(index, "<u2"))
+        except IndexError:
+            raise CirlocError("a batch names a tag that is not in its stream's table") from None
+        values = np.frombuffer(latents, manifest.latent_type if manifest else "int8")
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise CirlocError("a batch holds a latent that is not a number")
+        t_cir = np.add(np.frombuffer(time, "<u4"), base, dtype=np.int64)
+        return Records(tag, t_cir, values.reshape(count, manifest.latents if manifest else 0))
+
+
+def pack_bundle(bundle: Bundle) -> pb.BundleFiles:
+    return pb.BundleFiles(manifest=bundle.manifest_json, files=bundle.files)
+
+
+def unpack_bundle(message: pb.BundleFiles) -> Bundle:
+    manifest = schema.parse(Manifest, message.manifest, "json", "the bundle's manifest")
+    return Bundle(manifest, dict(message.files))
