@@ -99,7 +99,7 @@ class Paths:
     def _bounce(
         self, start: Floats, image: Floats, face: NDArray[np.int64]
     ) -> tuple[Floats, Floats]:
-        """Where the way from `start` to `image` meets `face`, and the reflection: 0 if it misses."""
+        """Where the way from `start` to `image` meets `face`, and its reflection (0 if missed)."""
         before, behind = self._height(start, face), self._height(image, face)
         point = start + (image - start) * (before / np.maximum(before - behind, 1e-6))[..., None]
         on = (point >= self._bounds[0, face]) & (point <= self._bounds[1, face])
@@ -129,7 +129,7 @@ class Paths:
         legs = np.stack(
             np.broadcast_arrays(tag, first[there], second[there], self._receivers[there[1]])
         )
-        # A face that does nothing makes a leg of no length, which a tag inside a rack must not pay for.
+        # A face that does nothing makes a leg of no length, which loses nothing.
         passed = np.where(
             (legs[1:] == legs[:-1]).all(axis=2), 1, self._through(legs[:-1], legs[1:])
         )

@@ -1,0 +1,87 @@
+"""The CIR paper's classical baseline: inflection-point ToA and Levenberg-Marquardt (section 6)."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from cirloc_shared.columns import HOPELESS_GEOMETRY, LOCATED, TOO_FEW, Cir, Fixes
+from cirloc_shared.geometry import gauss_newton, residuals
+from cirloc_shared.recording import Measurements
+from cirloc_shared.site import Radio
+from cirloc_shared.timebase import TimeBase
+
+THRESHOLD = 0.3
+"""Of the peak: the edge that crosses it first is the first path's, and side lobes stay below."""
+ITERATIONS = 20
+BLOCK_RANGES = 50_000
+REFERENCE_WEIGHT = 1e8
+"""The common offset follows the heaviest receiver, so this makes residuals TDoAs against it."""
+
+_REACH = 10
+_FINE = np.arange(-40, 25) / 16  # taps from the first one over the threshold
+_LAG = _FINE - np.arange(-_REACH, _REACH + 1)[:, None]
+_INTERPOLATE = (np.sinc(_LAG) * np.cos(np.pi * _LAG / (2 * _REACH + 6)) ** 2).astype(np.complex64)
+
+Matrix = NDArray[np.float64]
+
+
+def inflection_taps(cir: Cir) -> NDArray[np.float32]:
+    """Where the first rising edge of each of [window, tap, 2] is steepest, in taps."""
+    taps = np.ascontiguousarray(cir, np.float32).view(np.complex64)[..., 0]
+    size, rows = np.abs(taps), np.arange(len(cir))
+    least = THRESHOLD * size.max(axis=1, keepdims=True)
+    first = (size >= least).argmax(axis=1)
+    around = sliding_window_view(np.pad(taps, [(0, 0), (_REACH, _REACH)]), len(_LAG), axis=1)
+    fine = np.abs(around[rows, first] @ _INTERPOLATE)
+    slope = np.diff(fine, axis=1)
+    past_peak = np.logical_or.accumulate((slope < 0) & (fine[:, :-1] >= least), axis=1)
+    steepest = np.where(past_peak, -np.inf, slope).argmax(axis=1)
+    return (first + (_FINE[steepest] + _FINE[steepest + 1]) / 2).astype(np.float32)
+
+
+def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matrix) -> Matrix:
+    """Calibrated [burst, receiver] arrivals in metres, less each burst's median; NaN if unheard."""
+    base, heard = TimeBase.of(radio), measurements.heard & measurements.cir.any(axis=(2, 3))
+    taps = inflection_taps(measurements.cir.reshape(-1, radio.taps, 2)).reshape(heard.shape)
+    metres = base.relative_m(base.counter(measurements.window_start, taps), heard, offset_s)
+    return np.where(heard, metres, np.nan).astype(np.float64)
+
+
+def levenberg_marquardt(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Fixes:
+    """Fit the TDoAs against each receiver in turn, and keep the fit with the least error.
+
+    `range_m` is [burst, receiver], NaN where unheard. z is estimated if `height_m` is None. As in
+    the paper, nothing weighs an outlier down or bounds the result.
+    """
+    step = max(1, BLOCK_RANGES // len(receivers) ** 2)
+    blocks = (range_m[start : start + step] for start in range(0, len(range_m), step))
+    position = np.concatenate([_best_fit(block, receivers, height_m) for block in blocks])
+    refusal = np.where(np.isfinite(position).all(axis=1), LOCATED, HOPELESS_GEOMETRY)
+    refusal[np.isfinite(range_m).sum(axis=1) < 3 + (height_m is None)] = TOO_FEW
+    position[refusal != LOCATED] = np.nan
+    no_radius = np.full(len(position), np.nan, np.float32)
+    return Fixes(position.astype(np.float32), no_radius, refusal.astype(np.uint8))
+
+
+def _best_fit(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Matrix:
+    (bursts, count), heard = range_m.shape, np.isfinite(range_m)
+    ranges, present = np.nan_to_num(range_m).repeat(count, axis=0), heard.repeat(count, axis=0)
+    weight = present * np.tile(1 + REFERENCE_WEIGHT * np.eye(count), (bursts, 1))
+    position = np.tile(receivers.mean(axis=0), (len(ranges), 1))
+    # Tags are below their receivers; from the receivers' own plane, z would have no slope.
+    position[:, 2] = receivers[:, 2].min() - 1 if height_m is None else height_m
+
+    def cost(at: Matrix) -> Matrix:
+        total: Matrix = np.sum(residuals(np, at, receivers, ranges, weight) ** 2 * present, axis=1)
+        return total
+
+    least, damping = cost(position), np.full((len(ranges), 1), 0.1)
+    for _ in range(ITERATIONS):
+        dims = 3 if height_m is None else 2
+        trial, _ = gauss_newton(np, position, receivers, ranges, weight, dims, damping)
+        error = cost(trial)
+        better = (error < least)[:, None]
+        position, least = np.where(better, trial, position), np.fmin(error, least)
+        damping *= np.where(better, 1 / 3, 10)
+    best = np.where(heard, least.reshape(bursts, count), np.inf).argmin(axis=1)
+    return position.reshape(bursts, count, 3)[np.arange(bursts), best]
