@@ -1,0 +1,108 @@
+"""Scores methods side by side on the same bursts of a recording."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cirloc_shared.columns import REFUSALS, Fixes
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import Measurements, Recording
+from cirloc_training.evaluation import methods
+from cirloc_training.evaluation.methods import Method
+from cirloc_training.evaluation.metrics import errors_m, score
+from cirloc_training.evaluation.results import Evaluation, Result
+from cirloc_training.splits import Rows, held_out, seen
+
+CURVE_BURSTS, CURVE_POINTS = 1000, 8
+"""Error against receivers lost is taken on this many bursts, at this many numbers lost."""
+
+
+def evaluate(
+    models: Sequence[Path],
+    source: Path,
+    holdout: str | None = None,
+    baselines: Sequence[str] = (),
+    lost: int = 0,
+    median: int | None = None,
+    curves: bool = False,
+) -> Evaluation:
+    """Score models or bundles, and `baselines` ("lm", "ekf"), on the bursts that `holdout` names.
+
+    `lost` receivers are taken from each burst at random. `median` adds each model with a median
+    filter that wide, and `curves` the mean error against the number of receivers lost.
+    """
+    if not models and not baselines:
+        raise CirlocError("nothing to evaluate: give a model or a bundle before the recording")
+    with Recording(source) as recording:
+        site, rows = recording.site, held_out(recording, holdout)
+        truth = recording.truth()[rows]
+        if not len(rows):
+            raise CirlocError(f"--holdout {holdout} leaves no burst of {source} to score")
+        chosen = []
+        for method in map(methods.load, models):
+            chosen += [method, methods.with_median(method, median)] if median else [method]
+        chosen += [methods.baseline(name, recording, rows) for name in baselines]
+    results: list[Result] = []
+    for method in chosen:
+        if lost > (count := len(method.site.receivers)) - 3:
+            raise CirlocError(f"--lost {lost} leaves fewer than 3 of the {count} receivers")
+        with Recording(source, method.site) as recording:
+            results += _results(method, recording, rows, lost, curves)
+    return Evaluation(source, site, truth, holdout, lost, tuple(results))
+
+
+def _results(
+    method: Method, recording: Recording, rows: Rows, lost: int, curves: bool
+) -> Iterator[Result]:
+    labels, truth = recording.labels, recording.truth()[rows]
+    chunks = (chunk for _, chunk in recording.chunks(rows))
+    fixes = method.locate(_losing(chunks, lost), labels.tag[rows], labels.time_s[rows])
+    trained = seen(recording, method.trained_on)[rows]
+
+    def result(name: str, fixes: Fixes, reasons: Sequence[str]) -> Result:
+        counts = zip(reasons, np.bincount(fixes.refusal).tolist(), strict=False)
+        mixed = trained.any() and not trained.all()
+        return Result(
+            name,
+            score(fixes, truth),
+            errors_m(fixes, truth),
+            {reason: count for reason, count in counts if reason and count},
+            int(trained.sum()),
+            method.height_m,
+            score(fixes[~trained], truth[~trained]) if mixed else None,
+        )
+
+    whole = result(method.name, fixes, REFUSALS)
+    if curves and not method.filtered:
+        whole = replace(whole, mae_by_lost_m=_curve(method, recording, rows))
+    yield whole
+    if method.discard_m is not None:
+        over = f"error over {method.discard_m:g} m"
+        fixes.refusal[whole.errors_m > method.discard_m] = len(REFUSALS)
+        yield result(f"{method.name} without {over}", fixes, (*REFUSALS, over))
+
+
+def _losing(chunks: methods.Chunks, lost: int) -> Iterator[Measurements]:
+    """The chunks with `lost` receivers, drawn for each burst, not heard. The draw is seeded."""
+    random = np.random.default_rng(0)
+    for chunk in chunks:
+        if lost:
+            heard = chunk.heard & (random.random(chunk.heard.shape).argsort(axis=1) >= lost)
+            chunk = Measurements(
+                chunk.cir * heard[..., None, None], chunk.window_start * heard, heard
+            )
+        yield chunk
+
+
+def _curve(method: Method, recording: Recording, rows: Rows) -> dict[int, float]:
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:CURVE_BURSTS])
+    labels, most = recording.labels, len(method.site.receivers) - 4
+    sample = [Measurements.concatenate([chunk for _, chunk in recording.chunks(rows)])]
+    curve = {}
+    for lost in range(0, max(most, 0) + 1, max(1, -(-most // CURVE_POINTS))):
+        fixes = method.locate(_losing(sample, lost), labels.tag[rows], labels.time_s[rows])
+        if (mae_m := score(fixes, recording.truth()[rows]).mae_m) is not None:
+            curve[lost] = mae_m
+    return curve

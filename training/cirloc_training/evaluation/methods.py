@@ -1,0 +1,86 @@
+"""The things that can be evaluated: bundles, models and the classical baselines."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.columns import Fixes
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import LIGHT_M_PER_S
+from cirloc_training.calibration import calibrate
+from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, levenberg_marquardt
+from cirloc_training.evaluation.filters import kalman_filter, median_filter
+from cirloc_training.locate import Chain
+from cirloc_training.splits import Rows, trained_on
+
+LEVEL_M = 0.1
+"""The baselines take the height as known if it deviates less than this."""
+DISCARD_M = 10.0
+SIGMA_OF_RESOLUTION = 0.3
+"""The EKF's range noise, as a share of the speed of light over the bandwidth."""
+
+Chunks = Iterable[Measurements]
+Tags = NDArray[np.uint32]
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    name: str
+    site: Site
+    height_m: float | None
+    trained_on: dict[str, str]
+    locate: Callable[[Chunks, Tags, Matrix], Fixes]  # also given each burst's tag and time
+    filtered: bool = False  # needs a tag's bursts in a row, not a sample of them
+    discard_m: float | None = None  # also report it without the errors above this
+
+
+def load(path: Path) -> Method:
+    """A bundle or a model folder."""
+    chain = Chain(Bundle.read(path))
+    return _single(str(path), chain.manifest, chain)
+
+
+def _single(name: str, manifest: Manifest, locate: Callable[[Measurements], Fixes]) -> Method:
+    def each(chunks: Chunks, _tag: Tags, _time_s: Matrix) -> Fixes:
+        return Fixes.concatenate([locate(chunk) for chunk in chunks])
+
+    return Method(name, manifest.site, manifest.height_m, manifest.trained_on, each)
+
+
+def with_median(method: Method, width: int) -> Method:
+    def locate(chunks: Chunks, tag: Tags, time_s: Matrix) -> Fixes:
+        return median_filter(method.locate(chunks, tag, time_s), tag, time_s, width)
+
+    return replace(method, name=f"{method.name}, median of {width}", locate=locate, filtered=True)
+
+
+def baseline(name: str, recording: Recording, scored: Rows) -> Method:
+    """`lm` or `ekf`, calibrated on the reference tags or else on the bursts that are not scored."""
+    site, receivers = recording.site, recording.site.positions
+    if receivers is None:
+        raise CirlocError(f"--baseline {name} needs receiver positions; {recording.path} has none")
+    rest = np.setdiff1d(np.arange(len(recording)), scored, assume_unique=True)
+    rest = rest if len(rest) else scored
+    calibration = calibrate([recording], [rest])
+    used = trained_on(recording, rest) if calibration.source == "survey" else {}
+    offset_s, z = calibration.offsets(site), recording.truth()[:, 2]
+    height_m = float(np.median(z)) if z.std() < LEVEL_M else None
+    sigma_m = (
+        SIGMA_OF_RESOLUTION * LIGHT_M_PER_S / (site.radio.bandwidth_hz or site.radio.sample_rate_hz)
+    )
+
+    def locate(chunks: Chunks, tag: Tags, time_s: Matrix) -> Fixes:
+        range_m = np.concatenate([inflection_ranges_m(c, site.radio, offset_s) for c in chunks])
+        if name == "ekf":
+            return kalman_filter(range_m, tag, time_s, receivers, height_m, sigma_m)
+        return levenberg_marquardt(range_m, receivers, height_m)
+
+    if name == "ekf":
+        return Method("EKF", site, height_m, used, locate, filtered=True)
+    return Method("Levenberg-Marquardt", site, height_m, used, locate, discard_m=DISCARD_M)
