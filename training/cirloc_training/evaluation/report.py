@@ -22,7 +22,8 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin: 1.6em 0 .4em }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .6em; text-align: right; border-bottom: 1px solid #d9dee5 }
 th:first-child, td:first-child { text-align: left }
-section { display: grid; gap: 0 2em; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+section { display: grid; gap: 0 2em;
+          grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 0 1em } svg { width: 100%; font-size: 12px; fill: #475262 }
 .key span { margin-right: 1.2em; display: inline-block }
 .key i { display: inline-block; width: .9em; height: .9em; margin-right: .35em }
@@ -149,7 +150,7 @@ def _floor_plan(evaluation: Evaluation, result: Result) -> str:
     cell_m = max(np.ptp(points, axis=0).max(), 1.0) / MAP_CELLS
     low, high = points.min(axis=0) - 3 * cell_m, points.max(axis=0) + 4 * cell_m
     scale = WIDTH / max(high - low)
-    width, height = (high - low) * scale
+    height = (high[1] - low[1]) * scale
 
     def rectangle(corner: NDArray[np.float64], size: NDArray[np.float64], colour: str) -> str:
         (x, y), (w, h) = (corner - low) * scale, size * scale
