@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared import schema
+from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.hosts import ip, is_host
 from cirloc_shared.schema import require
 
 Point = tuple[float, float, float]
@@ -63,7 +65,8 @@ class Receiver:
     name: str
     position: Point | None = None
     listen: str | None = None  # HOST:PORT at which its agent takes datagrams
-    fpga: str | None = None  # the only address from which it takes them
+    fpga: str | None = None  # the only IP address from which it takes them
+    host: str | None = None  # the machine that runs its agent; one of its own by default
 
     def __post_init__(self) -> None:
         require(
@@ -71,6 +74,22 @@ class Receiver:
             "name",
             f"{self.name!r:.80} must be 1 to 64 printable characters",
         )
+        _require_address("listen", self.listen)
+        require(self.fpga is None or ip(self.fpga), "fpga", f"{self.fpga!r} is not an IP address")
+        require(self.host is None or is_host(self.host), "host", f"{self.host!r} is not a host")
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """Where a central server runs. With several, each is the first choice for one shard."""
+
+    address: str  # HOST:PORT at which agents, subscribers or the proxy reach it
+    map: str | None = None  # HOST:PORT of its live map
+    metrics: str | None = None  # HOST:PORT of its Prometheus metrics
+
+    def __post_init__(self) -> None:
+        for key in ("address", "map", "metrics"):
+            _require_address(key, getattr(self, key))
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +122,8 @@ class Site:
     tags: tuple[Tag, ...] = ()
     obstacles: tuple[tuple[Point, Point], ...] = ()  # opposite corners, for drawing only
     name: str = "site"
+    servers: tuple[Server, ...] = ()
+    proxy: str | None = None  # HOST:PORT of shard 0 at HAProxy; the other shards' ports follow
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -112,6 +133,8 @@ class Site:
         _require_unique("reference_tags", "id", (tag.id for tag in self.reference_tags))
         _require_unique("tags", "id", (tag.id for tag in self.tags))
         _require_unique("tags", "name", (tag.name for tag in self.tags))
+        _require_unique("servers", "address", (server.address for server in self.servers))
+        _require_address("proxy", self.proxy)
         placed = [receiver.position is not None for receiver in self.receivers]
         if any(placed) and not all(placed):
             key = f"receivers[{placed.index(False)}].position"
@@ -140,6 +163,14 @@ class Site:
 def _require_unique(key: str, attribute: str, values: Iterable[object]) -> None:
     for value, count in Counter(values).items():
         require(count == 1, key, f"the {attribute} {value!r} is given {count} times")
+
+
+def _require_address(key: str, text: str | None) -> None:
+    try:
+        host = "localhost" if text is None else Address.parse(text).host
+    except CirlocError as error:
+        raise CirlocError(f"{key}: {error}") from error
+    require(is_host(host), key, f"{host!r} is not a host name or an IP address")
 
 
 def read_site(path: Path) -> Site:

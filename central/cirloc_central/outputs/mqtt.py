@@ -1,0 +1,186 @@
+"""Tracked positions as omlox Location messages, published to an MQTT broker."""
+
+import json
+import logging
+import math
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from cirloc_central.outputs.inbox import Inbox, Latest
+from cirloc_central.outputs.password import read_password
+from cirloc_shared.address import Address
+from cirloc_shared.bundle import Manifest
+from cirloc_shared.columns import Positions
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.hosts import is_host
+from cirloc_shared.site import Site
+
+log = logging.getLogger(__name__)
+
+TOPIC = "/omlox/json/location_updates/pub/"
+DEFAULT_RATE_HZ = 1.0
+MAX_RATE_HZ = 20.0
+PERIOD_S = 0.025
+MAX_MESSAGES_PER_S = 3000
+"""Over all tags. Each message costs the server some Python, which the fusion has to wait for."""
+STUCK_S = 1.0
+MAX_WAITING = 100_000
+UWB_BANDWIDTH_HZ = 499e6
+
+
+class Mqtt:
+    """Publishes each tag's newest position, at most `rate_hz` times a second.
+
+    `url` is `mqtts://[USER@]HOST[:PORT]`, or `mqtt://` for no TLS, which off loopback needs
+    `insecure`. Nothing is queued for a broker that is away: a stale position would mislead.
+    """
+
+    name = "mqtt"
+
+    def __init__(
+        self,
+        url: str,
+        rate_hz: float = DEFAULT_RATE_HZ,
+        password_file: Path | None = None,
+        ca_file: Path | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if not 0 < rate_hz <= MAX_RATE_HZ:
+            raise CirlocError(f"the MQTT rate must be above 0 and at most {MAX_RATE_HZ:g} a second")
+        self._client, self._broker = _client(url, password_file, ca_file, insecure)
+        self._interval_s = 1 / rate_hz
+        self._inbox = Inbox(MAX_WAITING)
+        self._site: Site | None = None
+        self._height_assumed = False
+        self._undelivered = 0
+        self._problem: str | None = None
+        self._stop = threading.Event()
+        self._client.on_connect = lambda _c, _u, _f, reason, _p: self._report(
+            f"refused the connection: {reason}" if reason.is_failure else ""
+        )
+        self._client.on_disconnect = lambda *_: self._report(self._problem or "hung up")
+        self._client.on_connect_fail = lambda *_: self._report(f"is out of reach: {_cause()}")
+        self._client.reconnect_delay_set(1, 2)
+        self._client.connect_async(self._broker.host, self._broker.port, keepalive=10)
+        self._client.loop_start()
+        self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
+        self._thread.start()
+
+    @property
+    def unsent(self) -> int:
+        """Messages that were due and could not be sent. The rate limit loses nothing."""
+        return self._inbox.overflow + self._undelivered
+
+    def publish(self, positions: Positions, manifest: Manifest) -> None:
+        self._site, self._height_assumed = manifest.site, manifest.height_m is not None
+        self._inbox.put(positions)
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._client.disconnect()
+        # This waits for the client's thread, which a stuck broker can hold for many seconds.
+        closing = threading.Thread(target=self._client.loop_stop, daemon=True)
+        closing.start()
+        closing.join(0.5)
+
+    def _report(self, problem: str) -> None:
+        if problem != self._problem and not self._stop.is_set():
+            level = logging.WARNING if problem else logging.INFO
+            log.log(level, "the MQTT broker at %s %s", self._broker, problem or "is connected")
+        self._problem = problem
+
+    def _run(self) -> None:
+        held, quiet, quiet_until_s = Latest.empty(), np.empty(0, np.uint32), np.empty(0)
+        random, drained_s = np.random.default_rng(0), time.monotonic()
+        while not self._stop.wait(PERIOD_S):
+            now_s = time.monotonic()
+            if not self._client.want_write():
+                drained_s = now_s
+            if parts := self._inbox.take():
+                held = held.updated(parts, now_s)
+            if not len(held) or self._site is None:
+                continue
+            quiet, quiet_until_s = (each[quiet_until_s > now_s] for each in (quiet, quiet_until_s))
+            rows = np.flatnonzero(~np.isin(held.tag, quiet))
+            # With more tags than the cap allows, chance gives each its turn.
+            rows = random.permutation(rows)[: round(MAX_MESSAGES_PER_S * PERIOD_S)]
+            due, held = held[rows], held[np.delete(np.arange(len(held)), rows)]
+            quiet = np.append(quiet, due.tag)
+            quiet_until_s = np.append(quiet_until_s, np.full(len(due), now_s + self._interval_s))
+            if not self._client.is_connected() or now_s - drained_s > STUCK_S:
+                self._undelivered += len(due)
+            elif len(due):
+                for tag, message in locations(due, self._site, self._height_assumed):
+                    self._undelivered += bool(self._client.publish(f"{TOPIC}{tag}", message).rc)
+
+
+def locations(latest: Latest, site: Site, height_assumed: bool) -> Iterator[tuple[int, str]]:
+    """Each tag's id, and its omlox Location as JSON."""
+    names = {tag.id: tag.name for tag in site.tags}
+    uwb = (site.radio.bandwidth_hz or site.radio.sample_rate_hz / 2) >= UWB_BANDWIDTH_HZ
+    stamps = np.datetime_as_string(latest.utc_ns.astype("datetime64[ns]"), "ms", "UTC")
+    speed = np.linalg.norm(latest.velocity, axis=1)
+    numbers = np.column_stack([latest.tracked, latest.radius_m, speed]).astype(float).round(3)
+    for tag, stamp, row in zip(latest.tag.tolist(), stamps.tolist(), numbers.tolist(), strict=True):
+        location: dict[str, Any] = {
+            "position": {"type": "Point", "coordinates": row[:3]},
+            "source": site.name,
+            "provider_type": "uwb" if uwb else "unknown",
+            "provider_id": str(tag),
+            "timestamp_generated": stamp,
+            "crs": "local",
+            **{k: v for k, v in (("accuracy", row[3]), ("speed", row[4])) if math.isfinite(v)},
+            "properties": {"z_assumed": height_assumed},
+        }
+        if tag in names:
+            location["properties"]["name"] = names[tag]
+        yield tag, json.dumps(location)
+
+
+def _cause() -> str:
+    """paho calls back from inside its `except` block, and passes nothing on."""
+    return str(sys.exception() or "no connection")
+
+
+def _client(
+    url: str, password_file: Path | None, ca_file: Path | None, insecure: bool
+) -> tuple[Client, Address]:
+    # No message repeats the URL, in case it holds a password.
+    try:
+        parts = urlsplit(url)
+        host, tls = parts.hostname or "", parts.scheme == "mqtts"
+        port = parts.port or (8883 if tls else 1883)
+        good = parts.scheme in ("mqtt", "mqtts") and is_host(host) and parts.path in ("", "/")
+    except ValueError:
+        good = False
+    if not good:
+        raise CirlocError("give the MQTT broker as mqtts://[USER@]HOST[:PORT], or mqtt://...")
+    if parts.password is not None:
+        raise CirlocError("other users can see a password in the MQTT URL; give it in a file")
+    if not (tls or insecure or Address(host, port).is_loopback):
+        raise CirlocError(f"MQTT to {host} would not be encrypted; use mqtts://, or --insecure")
+    if ca_file and not tls:
+        raise CirlocError("an MQTT authority is given, but mqtt:// has no TLS; use mqtts://")
+    if password_file and not parts.username:
+        raise CirlocError("an MQTT password needs a user's name: mqtts://USER@HOST")
+    client = Client(CallbackAPIVersion.VERSION2)
+    if parts.username:
+        password = password_file and read_password(password_file).decode(errors="replace")
+        client.username_pw_set(unquote(parts.username), password)
+    if tls:
+        try:
+            client.tls_set_context(ssl.create_default_context(cafile=ca_file))
+        except OSError as error:
+            raise CirlocError(f"cannot read the MQTT authority {ca_file}: {error}") from error
+    return client, Address(host, port)

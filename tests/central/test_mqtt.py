@@ -1,0 +1,166 @@
+import getpass
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, closing, suppress
+
+import numpy as np
+import pytest
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from cirloc_central.outputs import mqtt
+from cirloc_central.outputs.mqtt import Mqtt
+from cirloc_deploy.certificates import issue
+from cirloc_shared.errors import CirlocError
+from tests.outputs import MANIFEST, SITE, free_port, positions, until
+
+MOSQUITTO = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
+
+
+class Broker:
+    """Mosquitto with a plain port, at which `heard` listens, and one with TLS and a password."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self.tls_port, self.heard = folder, free_port(), free_port(), []
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        issue(SITE, folder / "certs")
+        (folder / "users").write_text("rtls:sesame\n")
+        subprocess.run(["mosquitto_passwd", "-U", folder / "users"], check=True)
+        (folder / "conf").write_text(
+            f"user {getpass.getuser()}\nper_listener_settings true\nlog_dest none\n"
+            f"listener {self.port} 127.0.0.1\nallow_anonymous true\n"
+            f"listener {self.tls_port} 127.0.0.1\npassword_file {folder}/users\n"
+            f"certfile {folder}/certs/server/cert.pem\nkeyfile {folder}/certs/server/key.pem\n"
+        )
+
+    def start(self):
+        self.process = subprocess.Popen([MOSQUITTO, "-c", self.folder / "conf"])
+        until(self._listens)
+        subscribed, self.client = [], Client(CallbackAPIVersion.VERSION2)
+        self.client.on_message = lambda _c, _u, m: self.heard.append(
+            (m.topic, json.loads(m.payload))
+        )
+        self.client.on_subscribe = lambda *_: subscribed.append(True)
+        self.client.connect("127.0.0.1", self.port)
+        self.client.subscribe("#")
+        self.client.loop_start()
+        until(lambda: subscribed)
+
+    def _listens(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+
+    def stop(self):
+        self.client.disconnect()
+        self.process.kill()
+        self.process.wait()
+        self.client.loop_stop()
+
+    def ids(self):
+        return [int(message["provider_id"]) for _, message in self.heard]
+
+
+@pytest.fixture
+def broker(tmp_path):
+    if not MOSQUITTO:
+        pytest.skip("needs mosquitto")
+    broker = Broker(tmp_path)
+    broker.start()
+    yield broker
+    broker.stop()
+
+
+def reach(broker, output, tag):
+    until(lambda: output.publish(positions([tag], at=[1, 2, 3]), MANIFEST) or tag in broker.ids())
+
+
+def test_locations_follow_omlox_and_the_rate_limit(broker):
+    with closing(Mqtt(broker.url, rate_hz=5)) as output:
+        reach(broker, output, 1)
+        start = time.monotonic()
+        for step in range(100):
+            output.publish(positions([7, 8], at=[step, 0, 0]), MANIFEST)
+            output.publish(positions([7, 9], late=True), MANIFEST)
+            time.sleep(0.01)
+        newest = [99, 0, 0]
+        until(lambda: [m["position"]["coordinates"] for _, m in broker.heard].count(newest) == 2)
+        assert 3 <= broker.ids().count(7) <= 5 * (time.monotonic() - start) + 1
+    assert 9 not in broker.ids()
+    assert broker.heard[0] == (
+        "/omlox/json/location_updates/pub/1",
+        {
+            "position": {"type": "Point", "coordinates": [1, 2, 3]},
+            "source": "hall",
+            "provider_type": "unknown",
+            "provider_id": "1",
+            "timestamp_generated": "2027-01-15T08:00:00.123Z",
+            "crs": "local",
+            "accuracy": 0.25,
+            "speed": 5,
+            "properties": {"z_assumed": True, "name": "forklift"},
+        },
+    )
+
+
+@pytest.mark.faults
+def test_an_outage_is_counted_and_nothing_stale_follows_it(broker, caplog):
+    broker.stop()
+    with closing(Mqtt(broker.url, rate_hz=20)) as output:
+        for tag in (10, 20):
+            until(lambda: "out of reach" in caplog.text)
+            before = output.unsent
+            output.publish(positions(range(100, 200)), MANIFEST)
+            until(lambda: output.unsent >= before + 100)  # noqa: B023
+            broker.start()
+            reach(broker, output, tag)
+            caplog.clear()
+            broker.stop()
+    assert set(broker.ids()) == {10, 20}
+
+
+@pytest.mark.faults
+def test_a_frozen_broker_blocks_nothing(broker, monkeypatch):
+    monkeypatch.setattr(mqtt, "MAX_MESSAGES_PER_S", 20_000)  # to fill the sockets' buffers soon
+    with closing(Mqtt(broker.url, rate_hz=20)) as output:
+        reach(broker, output, 1)
+        before, part = output.unsent, positions(np.arange(100, 1100))
+        broker.process.send_signal(signal.SIGSTOP)
+        until(lambda: output.publish(part, MANIFEST) or output.unsent > before + 2000, 9)
+        broker.process.send_signal(signal.SIGCONT)
+        reach(broker, output, 2)
+
+
+def test_tls_and_credentials(broker, tmp_path, caplog):
+    url, ca = f"mqtts://rtls@localhost:{broker.tls_port}", tmp_path / "certs/server/ca.pem"
+    (right := tmp_path / "right").write_bytes(b"\xef\xbb\xbfsesame\r\n")
+    (wrong := tmp_path / "wrong").write_text("barley")
+    with ExitStack() as stack:
+        for tag, password, authority in ((1, wrong, ca), (2, right, None), (3, right, ca)):
+            output = stack.enter_context(closing(Mqtt(url, 20, password, authority)))
+            output.publish(positions([tag]), MANIFEST)
+        reach(broker, output, 3)
+        until(lambda: "Not authorized" in caplog.text and "CERTIFICATE_VERIFY" in caplog.text)
+    assert set(broker.ids()) == {3}
+    assert "barley" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("mqtt://me:sesame@127.0.0.1:{port}", "in a file"),
+        ("mqtt://0.0.0.0:{port}", "not be encrypted"),
+        ("me:sesame@localhost:{port}", "give the MQTT broker as"),
+        ("mqtt://localhost:{port}sesame", "give the MQTT broker as"),
+    ],
+)
+def test_unsafe_or_malformed_brokers_are_refused(url, message):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as own,
+        pytest.raises(CirlocError, match=message) as caught,
+    ):
+        Mqtt(url.format(port=own.getsockname()[1]))
+    assert "sesame" not in str(caught.value)
