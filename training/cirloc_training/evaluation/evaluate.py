@@ -81,7 +81,7 @@ def _results(
     if method.discard_m is not None:
         over = f"error over {method.discard_m:g} m"
         fixes.refusal[whole.errors_m > method.discard_m] = len(REFUSALS)
-        yield result(f"{method.name} without {over}", fixes, (*REFUSALS, over))
+        yield result(f"{method.name}, errors to {method.discard_m:g} m", fixes, (*REFUSALS, over))
 
 
 def _losing(chunks: methods.Chunks, lost: int) -> Iterator[Measurements]:

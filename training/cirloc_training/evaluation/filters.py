@@ -14,7 +14,6 @@ GAP_S = 1.0
 """A filter starts afresh after a tag has been silent for this long."""
 JERK_M2_PER_S5 = 1.0
 START_SIGMAS = (5.0, 2.0, 1.0)  # of position, velocity and acceleration
-GATE_SIGMAS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +84,7 @@ def kalman_filter(
             motion @ covariance[:live] @ _turned(motion) + noise,
         )
         place = np.column_stack([state[:, :dims, 0], place[:live, dims:]])
-        spread_m2 = np.trace(covariance[:, :dims, :dims], axis1=1, axis2=2)
-        normal, pull = _evidence(range_m[rows], place, receivers, dims, sigma_m, spread_m2)
+        normal, pull = _evidence(range_m[rows], place, receivers, dims, sigma_m)
         # The update in information form, which needs a matrix of dims x dims only.
         cross = covariance[:, :, :dims]
         gain = cross @ np.linalg.inv(np.eye(dims) + normal @ cross[:, :dims])
@@ -110,13 +108,16 @@ def _constant_acceleration(dt_s: Matrix, dims: int) -> tuple[Matrix, Matrix]:
 
 
 def _evidence(
-    range_m: Matrix, place: Matrix, receivers: Matrix, dims: int, sigma_m: float, spread_m2: Matrix
+    range_m: Matrix, place: Matrix, receivers: Matrix, dims: int, sigma_m: float
 ) -> tuple[Matrix, Matrix]:
-    """H'H / sigma^2 and H' innovation / sigma^2 of the ToAs inside the gate, offset eliminated."""
+    """H'WH and H'W innovation, with the common offset eliminated.
+
+    Huber's weights stand in for a gate, behind which a filter locks on to blocked paths.
+    """
     distance, slopes = linearize(np, *split(place, receivers), dims)
     innovation = range_m - distance
     innovation -= nan_median(innovation, 1)[:, None]
-    inside = innovation**2 <= GATE_SIGMAS**2 * (sigma_m**2 + spread_m2[:, None])
-    inside = np.where(inside.sum(axis=1, keepdims=True) > dims, inside, np.isfinite(innovation))
-    jacobian = np.stack([centred(np, slope, inside) * inside for slope in slopes], axis=1) / sigma_m
-    return jacobian @ _turned(jacobian), jacobian @ np.nan_to_num(innovation)[..., None] / sigma_m
+    weight = np.nan_to_num(1 / (sigma_m * np.maximum(np.abs(innovation), sigma_m)))
+    jacobian = np.stack([centred(np, slope, weight) for slope in slopes], axis=1)
+    weighted = jacobian * weight[:, None]
+    return weighted @ _turned(jacobian), weighted @ np.nan_to_num(innovation)[..., None]

@@ -13,7 +13,7 @@ LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333
 SHADES = ("#fde725", "#a0da39", "#4ac16d", "#1fa187", "#277f8e", "#365c8d", "#46327e", "#440154")
 SHADE_FROM_M = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0)
 REFUSED = "#e4002b"
-MAP_CELLS = 60
+MAP_CELLS = 80
 WIDTH, HEIGHT, LEFT, BOTTOM, EDGE = 560, 340, 56, 44, 14
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1160px;
@@ -148,7 +148,7 @@ def _floor_plan(evaluation: Evaluation, result: Result) -> str:
     boxes = np.sort(np.reshape(site.obstacles, (-1, 2, 3))[..., :2], axis=1)
     points = np.concatenate([truth, receivers, boxes.reshape(-1, 2)])
     cell_m = max(np.ptp(points, axis=0).max(), 1.0) / MAP_CELLS
-    low, high = points.min(axis=0) - 3 * cell_m, points.max(axis=0) + 4 * cell_m
+    low, high = points.min(axis=0) - 4 * cell_m, points.max(axis=0) + 5 * cell_m
     scale = WIDTH / max(high - low)
     height = (high[1] - low[1]) * scale
 
