@@ -1,5 +1,7 @@
 """The centre's half of the network: bursts in, fixes out."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -41,7 +43,13 @@ class Fuser:
             raise CirlocError("a site file holds no model; give a bundle")
         self._base = TimeBase.of(manifest.site.radio)
         self._offset_s = manifest.calibration.offsets(manifest.site)
-        self._head = NetworkHead(bundle)
+        self._head: Callable[[Bursts, NDArray[np.float32]], Fixes]
+        if manifest.head == "solver":
+            from cirloc_central.solvers.head import SolverHead
+
+            self._head = SolverHead(bundle)
+        else:
+            self._head = NetworkHead(bundle)
         if manifest.test.position:
             self._check()
 

@@ -19,6 +19,7 @@ MANIFEST = "manifest.json"
 SEAL = "manifest.sha256"
 HEAD = "head.tflite"
 MAX_LATENTS = 1024
+SURVEY_CELL_M = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,8 @@ class Manifest:
     latent_type: Literal["int8", "float32"] = "int8"
     encoders: dict[str, EncoderEntry] = field(default_factory=dict)  # by receiver
     max_radius_m: float | None = None  # a burst with a larger error radius is refused
+    # x, y and the median error radius of the survey's bursts, in each SURVEY_CELL_M square.
+    survey_radius_m: tuple[Point, ...] = ()
     trained_on: dict[str, str] = field(default_factory=dict)  # which bursts, by recording
     accuracy_m: dict[str, float] = field(default_factory=dict)
     tools: dict[str, str] = field(default_factory=dict)
@@ -153,6 +156,7 @@ class Bundle:
         facts = [
             [radio.sample_rate_hz, radio.tick_rate_hz, radio.taps, radio.counter_bits],
             [asdict(manifest.preparation), manifest.latents, manifest.latent_type],
+            manifest.site.names,
             {
                 n: [manifest.sha256[e.file], e.scale, e.zero_point]
                 for n, e in manifest.encoders.items()

@@ -18,25 +18,29 @@ BATCH_SIZES = (4, 32, 128)
 
 
 class _Sized:
-    def __init__(self, content: bytes, size: int) -> None:
+    def __init__(self, content: bytes, size: int, width: int) -> None:
         self.interpreter = Interpreter(model_content=content, num_threads=1)
         signature = self.interpreter.get_signature_runner()
         # Conversion may reorder tensors, so they are bound by their names in the signature.
         inputs, outputs = signature.get_input_details(), signature.get_output_details()
         del signature  # the interpreter refuses to resize while a runner refers to it
         for tensor in inputs.values():
-            self.interpreter.resize_tensor_input(tensor["index"], [size, *tensor["shape"][1:]])
+            row = [width if length < 0 else length for length in tensor["shape_signature"][1:]]
+            self.interpreter.resize_tensor_input(tensor["index"], [size, *row])
         self.interpreter.allocate_tensors()
         self.inputs = {name: self.interpreter.tensor(t["index"]) for name, t in inputs.items()}
         self.outputs = {name: self.interpreter.tensor(t["index"]) for name, t in outputs.items()}
 
 
 class Runner:
-    """One model with one signature, whose tensors all have the batch as their first axis."""
+    """One model with one signature, whose tensors all have the batch as their first axis.
 
-    def __init__(self, content: bytes, name: str) -> None:
+    `width` is the length of any other input axis that the model leaves open.
+    """
+
+    def __init__(self, content: bytes, name: str, width: int = 1) -> None:
         try:
-            self._sized = {size: _Sized(content, size) for size in BATCH_SIZES}
+            self._sized = {size: _Sized(content, size, width) for size in BATCH_SIZES}
         except (ValueError, RuntimeError) as error:
             raise CirlocError(f"{name} does not load as a TFLite model: {error}") from error
 

@@ -112,7 +112,7 @@ class Preparer:
 
 
 def _first_strong_tap(size: NDArray[np.float32], least: NDArray[np.float32]) -> NDArray[np.intp]:
-    """The first of [tap, window] magnitudes that reaches `least` and is no later tap's side lobe."""
+    """The first of [tap, window] magnitudes that reaches `least` and is no side lobe."""
     ahead = size.copy()
     for step in (1, 2, 1):
         ahead[:-step] = np.maximum(ahead[:-step], ahead[step:])
