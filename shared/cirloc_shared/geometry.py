@@ -17,11 +17,22 @@ Array = Any
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A weighted least-squares solution. In each array the anchor axis has length 1."""
+    """A weighted least-squares solution. Sums keep the anchor axis, with length 1."""
 
     move: tuple[Array, ...]  # one per unknown
     variance: Array  # of x plus that of y, if the weights are inverse variances
-    pivots: tuple[Array, ...]  # their product is the damped normal matrix's determinant
+    slopes: list[Array]  # centred
+    lower: list[list[Array]]  # the normal matrix's triangle after elimination ...
+    pivots: list[Array]  # ... and its damped diagonal
+
+    def leverage(self, xp: Any, weight: Array) -> Array:
+        """How far the fit follows each anchor's own range, from 0 to 1, if `weight` sums to 1."""
+        slopes, total = list(self.slopes), 1.0
+        for k in reversed(range(len(slopes))):
+            scaled = slopes[k] / self.pivots[k]
+            total = total + scaled * slopes[k]
+            slopes[:k] = [slopes[i] - self.lower[k][i] * scaled for i in range(k)]
+        return xp.minimum(weight * total, 1.0)
 
 
 def split(position: Array, anchors: Array) -> tuple[list[Array], list[Array]]:
@@ -80,7 +91,8 @@ def least_squares(
             right[k] = right[k] - normal[k][j] * move[j]
         move.append(right[k] / pivots[k])
     lean = normal[1][0] / pivots[1]
-    return Step(tuple(move), (1 + lean * lean) / pivots[0] + 1 / pivots[1], tuple(pivots))
+    variance = (1 + lean * lean) / pivots[0] + 1 / pivots[1]
+    return Step(tuple(move), variance, slopes, normal, pivots)
 
 
 def residuals(xp: Any, position: Array, anchors: Array, range_m: Array, weight: Array) -> Array:

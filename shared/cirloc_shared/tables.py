@@ -54,7 +54,7 @@ class Table:
         except (ValueError, csv.Error) as error:
             problem = "is not CSV text; save it as 'CSV UTF-8'" if head.strip() else "is empty"
             raise CirlocError(f"{path} {problem}") from error
-        self._start, self._header_row = sum(map(len, raw[: index + 1])), index + 1
+        self._start, self.header_row = sum(map(len, raw[: index + 1])), index + 1
         self.columns = tuple(name for name in header if name)  # as the user wrote them
         self._index = {key(name): i for i, name in enumerate(header) if name}
         self._header = header
@@ -109,7 +109,7 @@ class Table:
                     pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
                 ):
                     rows = np.arange(seen + 1, (seen := seen + len(batch)) + 1)
-                    rows += np.searchsorted(skipped, rows, side="right") + self._header_row
+                    rows += np.searchsorted(skipped, rows, side="right") + self.header_row
                     kept = ~_blank(batch)
                     if kept.any():
                         yield Chunk(self, batch if kept.all() else batch.filter(kept), rows[kept])
@@ -117,7 +117,7 @@ class Table:
                 if not ragged:
                     raise CirlocError(f"{self.path} is not CSV in UTF-8: {error}") from error
                 raise CirlocError(
-                    f"{self.path}, row {ragged[0].number + self._header_row}: has "
+                    f"{self.path}, row {ragged[0].number + self.header_row}: has "
                     f"{ragged[0].actual_columns} cells, not {self._width}: {ragged[0].text!r:.80}"
                 ) from error
 
@@ -156,7 +156,9 @@ class Chunk:
         parts = [self.cells[self.table._index[key(column)]] for column in columns]
         return pc.utf8_trim_whitespace(pa.concat_arrays(parts))
 
-    def numbers(self, columns: Sequence[str], gaps: bool = False) -> NDArray[np.float64]:
+    def numbers(
+        self, columns: Sequence[str], gaps: bool = False, limit: float = np.inf
+    ) -> NDArray[np.float64]:
         """[row, column] finite numbers; with `gaps`, NaN where a cell is empty or says so."""
         cells = self.text(*columns)
         if self.table.decimal_mark == ",":
@@ -173,6 +175,7 @@ class Chunk:
         mark = f"with {self.table.decimal_mark!r} as its decimal mark and no digit groups"
         self._require(~np.isinf(numbers), columns, f"is not a number {mark}")
         self._require(gaps | ~np.isnan(numbers), columns, "is missing a number")
+        self._require(~(np.abs(numbers) > limit), columns, f"is beyond {limit:g}")
         return numbers.reshape(len(columns), -1).T
 
     def integers(self, column: str) -> NDArray[np.int64]:
