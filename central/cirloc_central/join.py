@@ -1,7 +1,6 @@
 """Joins the receivers' records into bursts. It does no I/O and reads no clock."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ FAR = np.iinfo(np.int64).max
 class Joined(Columns):
     """Bursts, in the order of time, with what the join knows of them."""
 
-    bursts: Any  # Bursts, which is indexed like an array
+    bursts: Bursts
     start: NDArray[np.int64]  # [burst], the earliest t_CIR
     arrival_ns: NDArray[np.int64]  # [burst], when its first record was added
 

@@ -29,7 +29,7 @@ class Up(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog")
+    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Hello(_message.Message):
     LATENTS_FIELD_NUMBER: _ClassVar[int]
     LATENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     receiver: str
     boot_id: str
@@ -44,7 +45,8 @@ class Hello(_message.Message):
     latents: int
     latent_type: str
     has_backlog: bool
-    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ...) -> None: ...
+    shard: int
+    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents")
@@ -93,12 +95,14 @@ class Down(_message.Message):
     def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("live", "backlog")
+    __slots__ = ("live", "backlog", "backlog_joined")
     LIVE_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_JOINED_FIELD_NUMBER: _ClassVar[int]
     live: int
     backlog: int
-    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ...) -> None: ...
+    backlog_joined: int
+    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ...) -> None: ...
 
 class BundleFiles(_message.Message):
     __slots__ = ("manifest", "files")
@@ -189,3 +193,21 @@ class Legend(_message.Message):
     counter_bits: int
     bundle_id: str
     def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ...) -> None: ...
+
+class PositionColumns(_message.Message):
+    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    UTC_NS_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    RADIUS_M_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_FIELD_NUMBER: _ClassVar[int]
+    VELOCITY_FIELD_NUMBER: _ClassVar[int]
+    tag: bytes
+    utc_ns: bytes
+    counter: bytes
+    position: bytes
+    radius_m: bytes
+    tracked: bytes
+    velocity: bytes
+    def __init__(self, tag: _Optional[bytes] = ..., utc_ns: _Optional[bytes] = ..., counter: _Optional[bytes] = ..., position: _Optional[bytes] = ..., radius_m: _Optional[bytes] = ..., tracked: _Optional[bytes] = ..., velocity: _Optional[bytes] = ...) -> None: ...

@@ -1,17 +1,13 @@
 """Builds every gRPC channel and server, so that the two sides' settings stand together."""
 
-import os
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
+
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
-
-# gRPC reads this when it is imported. Its own log would repeat, more darkly, what we report.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-
-import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20
 """Room for a whole bundle. Batches have their own, far smaller cap."""

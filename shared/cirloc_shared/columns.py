@@ -1,7 +1,7 @@
 """The types through which data flows, one way: windows, records, bursts, fixes, positions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +12,20 @@ Cir = NDArray[np.int16] | NDArray[np.float32]
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """Arrays of one length, which are selected and concatenated together."""
+    """Arrays (or further columns) of one length, which are selected and concatenated together."""
 
     def __len__(self) -> int:
         return len(getattr(self, self.__match_args__[0]))  # type: ignore[misc]
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return type(self)(*(getattr(self, name)[rows] for name in self.__match_args__))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+        columns = ([getattr(part, name) for part in parts] for name in cls.__match_args__)
+        return cls(*(getattr(each[0], "concatenate", np.concatenate)(each) for each in columns))
 
 
 @dataclass(frozen=True, slots=True)

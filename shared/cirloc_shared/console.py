@@ -9,10 +9,23 @@ from typing import Any, TypeVar
 
 import click
 
+from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+class _AddressType(click.ParamType):
+    name = "HOST:PORT"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Address:
+        try:
+            return Address.parse(str(value))
+        except CirlocError as error:
+            self.fail(str(error), param, ctx)
+
+
+ADDRESS = _AddressType()
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW = click.Path(path_type=Path)
 
@@ -31,9 +44,9 @@ class Command(click.Command):
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
         for role in ("shared", "edge", "central", "training", "deploy"):
             logging.getLogger(f"cirloc_{role}").setLevel(logging.INFO)
-        # Our matrices are small: a second BLAS thread would only spin. Both settings are read
-        # when their library is first imported, which is after this point.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # Each library reads its setting when it is first imported, which is after this point.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on our matrices, a second only spins
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would repeat what we report
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
             return super().invoke(ctx)
@@ -47,6 +60,14 @@ class Command(click.Command):
                 f"this command needs {error.name}, which comes with cirloc's '{extra}' extra: "
                 f"run pip install '.[{extra}]' in a checkout"
             ) from error
+
+
+class Service(Command):
+    """A command that runs for good, and whose options can also come from the environment."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings["auto_envvar_prefix"] = "CIRLOC"
 
 
 def security_options(command: F) -> F:

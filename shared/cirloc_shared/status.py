@@ -12,6 +12,11 @@ class Books:
     waiting: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
 
+    def __str__(self) -> str:
+        parts = [f"{self.done:,} done", f"{self.waiting:,} waiting"]
+        parts += [f"{count:,} dropped ({reason})" for reason, count in self.dropped.items()]
+        return f"{self.received:,} records received = {' + '.join(parts)}"
+
 
 @dataclass(frozen=True, slots=True)
 class AgentStatus:

@@ -12,6 +12,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.tag_table import MAX_TAGS, TagTable
 
 PROTOCOL = 1
+MAX_SHARDS = 64
 MAX_BATCH_BYTES = 1 << 18
 _TAG_AND_TIME_BYTES = 6
 
@@ -99,3 +100,15 @@ def pack_bundle(bundle: Bundle) -> pb.BundleFiles:
 def unpack_bundle(message: pb.BundleFiles) -> Bundle:
     manifest = schema.parse(Manifest, message.manifest, "json", "the bundle's manifest")
     return Bundle(manifest, dict(message.files))
+
+
+def require_same_site(running: Manifest, offered: Manifest) -> None:
+    """Running agents and servers can change their model, but not their site or radio."""
+    old, new = running.site, offered.site
+    problems = old.radio.differences(new.radio)
+    if old.radio.counter_bits != new.radio.counter_bits:
+        problems.append(f"counter_bits is {new.radio.counter_bits}, not {old.radio.counter_bits}")
+    if old.name != new.name:
+        problems.append(f"its site is {new.name!r}, not {old.name!r}")
+    if problems:
+        raise CirlocError(f"the bundle is for another site or radio: {'; '.join(problems)}")

@@ -1,0 +1,43 @@
+# Each target does its own set-up, in .venv, from the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+GENERATOR := grpcio-tools==1.76.0  # the floors of grpcio and protobuf in setup.cfg follow from it
+
+.PHONY: demo test lint protos soak fuzz constraints
+
+demo: .venv/installed
+	$(BIN)/cirloc demo
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/installed
+	$(BIN)/pytest tests/faults/soak.py -s
+
+fuzz: .venv/installed
+	FUZZ_INPUTS=1000000 $(BIN)/pytest tests/shared/test_fuzz.py --timeout 0
+
+protos: $(BIN)/uv
+	$(BIN)/uv run --no-project --isolated --python $(BIN)/python --with $(GENERATOR) \
+		python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos \
+		--grpc_python_out=protos protos/cirloc_protos/cirloc.proto
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile setup.cfg --extra dev --python $(BIN)/python --quiet --no-annotate \
+		--custom-compile-command "make constraints" --output-file constraints.txt
+
+.venv/installed: $(BIN)/uv setup.cfg constraints.txt
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# Use the system's certificates, as pip does, so that a company's package mirror works.
+export UV_SYSTEM_CERTS := true

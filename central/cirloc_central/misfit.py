@@ -1,0 +1,58 @@
+"""Notices an area where tags no longer fit the model, as after a rack has been moved."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.bundle import SURVEY_CELL_M, Manifest
+from cirloc_shared.status import Alarm
+
+WORSE = 1.5
+"""A burst fits badly if its radius is so many times the survey's median in its cell."""
+ALARM_SHARE, CLEAR_SHARE = 0.5, 0.3
+VERDICT_BURSTS = 60
+MOST_WAITING = 4096
+
+
+class Misfit:
+    def __init__(self, manifest: Manifest) -> None:
+        cells = np.array(manifest.survey_radius_m).reshape(-1, 3)
+        self._cells = cells[np.argsort(_key(cells))]
+        self._keys = _key(self._cells)
+        self._seen, self._bad = np.zeros(len(cells)), np.zeros(len(cells))
+        self._raised = np.zeros(len(cells), bool)
+        self._waiting: list[tuple[NDArray[np.float32], NDArray[np.float32]]] = []
+        self._count = 0
+
+    def observe(self, position: NDArray[np.float32], radius_m: NDArray[np.float32]) -> None:
+        if self._count < MOST_WAITING and len(self._keys):
+            self._waiting.append((position, radius_m))
+            self._count += len(position)
+
+    def update(self) -> None:
+        if not self._waiting:
+            return
+        position, radius_m = (np.concatenate(c) for c in zip(*self._waiting, strict=True))
+        self._waiting, self._count = [], 0
+        key = _key(position)
+        cell = np.minimum(self._keys.searchsorted(key), len(self._keys) - 1)
+        cell, radius_m = cell[self._keys[cell] == key], radius_m[self._keys[cell] == key]
+        self._seen += np.bincount(cell, minlength=len(self._keys))
+        self._bad += np.bincount(cell, radius_m > WORSE * self._cells[cell, 2], len(self._keys))
+        due = self._seen >= VERDICT_BURSTS
+        limit = np.where(self._raised, CLEAR_SHARE, ALARM_SHARE)
+        self._raised[due] = (self._bad > limit * self._seen)[due]
+        self._seen[due] = self._bad[due] = 0
+
+    def alarms(self) -> Iterator[Alarm]:
+        for x, y, _ in self._cells[self._raised]:
+            place = f"x = {x:g} m, y = {y:g} m"
+            yield Alarm(
+                "area", place, f"tags near {place} no longer fit the model; survey there again"
+            )
+
+
+def _key(position: NDArray[np.floating]) -> NDArray[np.int64]:
+    cell = np.floor(position[:, :2] / SURVEY_CELL_M).astype(np.int64)
+    return (cell[:, 0] << 32) + cell[:, 1]

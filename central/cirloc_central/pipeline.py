@@ -1,0 +1,92 @@
+"""All that belongs to one set of encoders: the joins, the head and its watchers."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_central.burst_log import BurstLog
+from cirloc_central.drift import Drift
+from cirloc_central.fusion import Fuser
+from cirloc_central.join import Join, Joined
+from cirloc_central.misfit import Misfit
+from cirloc_shared.budget import Budget
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import REFUSALS, TOO_FEW, Fixes
+from cirloc_shared.timebase import GATE_S, LIGHT_M_PER_S, TimeBase
+
+
+class Pipeline:
+    """Making one runs the head's test vectors. A head sees only what was added to its joins."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, manifest = bundle, bundle.manifest
+        self.names = manifest.site.names
+        self.index = {name: index for index, name in enumerate(self.names)}
+        gate = TimeBase.of(manifest.site.radio).ticks(GATE_S)
+        self.live = Join(len(self.names), gate)
+        self.backlogs = defaultdict[int, Join](lambda: Join(len(self.names), gate))  # by shard
+        self.drift, self.misfit = Drift(manifest), Misfit(manifest)
+        self.heard, self.bursts = np.zeros(len(self.names)), 0.0  # of late
+        self._fuser = None if manifest.head == "none" else Fuser(bundle)
+        self._budget = Budget()
+
+    @property
+    def joins(self) -> list[Join]:
+        return [self.live, *self.backlogs.values()]
+
+    def fuse(
+        self, joined: Joined, late: bool, passed: int, log: BurstLog, dropped: Counter[str]
+    ) -> tuple[Joined, Fixes] | None:
+        """The bursts that could be located. The records of the others are counted in `dropped`.
+
+        A burst that starts before `passed` is made of records that missed their own burst.
+        """
+        bursts, drift = joined.bursts, self.drift
+        count = bursts.heard.sum(axis=1)
+        keep = np.ones(len(joined), bool)
+
+        def drop(reason: str, rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
+            rows = rows & keep
+            if rows.any():
+                dropped[reason] += int(count[rows].sum())
+                keep[rows] = False
+            return rows
+
+        few = count < 3
+        drop("late", few & (joined.start < passed))
+        drop(REFUSALS[TOO_FEW], few)
+        if not late:
+            self.heard += bursts.heard[keep].sum(axis=0)
+            self.bursts += int(np.count_nonzero(keep))
+        reference = drop("reference tag", (bursts.tag[:, None] == drift.tags).any(axis=1))
+        if not late and reference.any():
+            drift.observe(bursts[reference])
+        if self._fuser is None:
+            drop("no model", keep)
+            return None
+        if late:
+            drop("too old", joined.start <= log.forgotten)
+        else:
+            drop("overload", np.arange(len(joined)) < len(joined) - self._budget.items)
+        again = keep.copy()
+        again[keep] = log.holds(bursts.tag[keep], joined.start[keep])
+        drop("already fused", again)
+        if not keep.any():
+            return None
+        if not keep.all():
+            joined, count = joined[keep], count[keep]
+        if drift.left_out.any():
+            joined.bursts.heard[:, drift.left_out] = False
+            before, count = count, joined.bursts.heard.sum(axis=1)
+            dropped["left out"] += int((before - count).sum())
+
+        with self._budget.spent_on(len(joined)):
+            fixes = self._fuser(joined.bursts, drift.drift_m / LIGHT_M_PER_S)
+        if fixes.refusal.any():
+            for refusal in np.unique(fixes.refusal[~fixes.located]):
+                dropped[REFUSALS[refusal]] += int(count[fixes.refusal == refusal].sum())
+            joined, fixes = joined[fixes.located], fixes[fixes.located]
+        log.add(joined.bursts.tag, joined.start)
+        self.misfit.observe(fixes.position, fixes.radius_m)
+        return (joined, fixes) if len(fixes) else None

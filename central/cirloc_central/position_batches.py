@@ -1,0 +1,57 @@
+"""Positions as gRPC messages, and back."""
+
+import numpy as np
+
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import Positions
+from cirloc_shared.timebase import TimeBase
+
+MAX_POSITIONS = 4096
+
+# Columns of repeated fixed-size numbers. Protobuf packs them as plain little-endian arrays, so
+# they go in and out as bytes, several times as fast as through Python's numbers.
+_COLUMNS = {
+    "tag": ("<u4", ()),
+    "utc_ns": ("<i8", ()),
+    "counter": ("<i8", ()),
+    "position": ("<f4", (3,)),
+    "radius_m": ("<f4", ()),
+    "tracked": ("<f4", (3,)),
+    "velocity": ("<f4", (3,)),
+}
+
+
+def legend(bundle: Bundle) -> pb.Legend:
+    site, base = bundle.manifest.site, TimeBase.of(bundle.manifest.site.radio)
+    return pb.Legend(
+        receivers=site.names,
+        tag_names={tag.id: tag.name for tag in site.tags},
+        z_assumed=bundle.manifest.height_m is not None,
+        counter_rate_hz=base.rate_hz,
+        counter_bits=base.bits,
+        bundle_id=bundle.id,
+    )
+
+
+def pack(positions: Positions) -> pb.PositionBatch:
+    """At most MAX_POSITIONS positions, all late or all live."""
+    columns = {
+        name: getattr(positions, name).astype(dtype, copy=False).tobytes()
+        for name, (dtype, _) in _COLUMNS.items()
+    }
+    batch = pb.PositionBatch.FromString(pb.PositionColumns(**columns).SerializeToString())
+    batch.used = np.packbits(positions.used, axis=1, bitorder="little").tobytes()
+    batch.late = bool(positions.late.any())
+    return batch
+
+
+def unpack(batch: pb.PositionBatch, receivers: int) -> Positions:
+    raw = pb.PositionColumns.FromString(batch.SerializeToString())
+    columns = {
+        name: np.frombuffer(getattr(raw, name), dtype).reshape(-1, *shape)
+        for name, (dtype, shape) in _COLUMNS.items()
+    }
+    bits = np.frombuffer(batch.used, np.uint8).reshape(-1, (receivers + 7) // 8)
+    used = np.unpackbits(bits, axis=1, count=receivers, bitorder="little").view(bool)
+    return Positions(**columns, used=used, late=np.full(len(used), batch.late))

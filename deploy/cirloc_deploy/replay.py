@@ -1,0 +1,153 @@
+"""Plays the FPGAs' part: sends a recording's windows to the agents, over UDP, in real time."""
+
+import itertools
+import socket
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.address import Address
+from cirloc_shared.columns import Columns, Windows
+from cirloc_shared.datagram import Codec
+from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import GATE_S, TimeBase, unwrap
+
+HEARTBEAT_S = 0.005
+LEAST_GAP_S = 0.001
+LONGEST_PAUSE_S = 0.5
+PIPELINE_S = 1e-4
+"""A window is sent so long after it starts, as it takes an FPGA a moment to finish it."""
+REFERENCE_HZ = 20.0  # for each reference tag
+
+
+@dataclass(frozen=True, slots=True)
+class Take(Columns):
+    """Bursts that are due one after the other."""
+
+    due_s: NDArray[np.float64]  # [burst], since the start of the replay
+    row: NDArray[np.int64]  # [burst] in the recording; -1 for a reference tag's
+    tag: NDArray[np.uint32]  # [burst]
+    measurements: Measurements
+
+
+def schedule(
+    recording: Recording,
+    rows: NDArray[np.int64],
+    speed: float = 1.0,
+    rate_hz: float | None = None,
+    tags: int | None = None,
+    seconds: float | None = None,
+) -> Iterator[Take]:
+    """`rows` once, or over and over for `seconds`, with the reference tags' bursts among them.
+
+    They keep their recorded pace times `speed`, unless `rate_hz` sets an even one, and their
+    recorded tags, unless they are dealt out to ids 1 to `tags`.
+    """
+    labels, count, now_s = recording.labels, 0, 0.0
+    gap_s = np.diff(labels.time_s[rows], prepend=labels.time_s[rows[0]])
+    gap_s = np.where(gap_s > 0, np.minimum(gap_s, LONGEST_PAUSE_S), LEAST_GAP_S) / speed
+    # Any closer, and two bursts of one tag would be taken for one.
+    gap_s = np.full(len(rows), 1 / rate_hz) if rate_hz else np.maximum(gap_s, 1.5 * GATE_S)
+    for _ in itertools.count() if seconds else [0]:
+        for part, measurements in recording.chunks(rows):
+            due_s = now_s + np.cumsum(gap_s[rows.searchsorted(part)])
+            tag = (count + np.arange(len(part))) % tags + 1 if tags else labels.tag[part]
+            take = Take(due_s, part, tag.astype(np.uint32), measurements)
+            take = take[: due_s.searchsorted(seconds or np.inf)]
+            if len(take):
+                yield _with_references(take, recording, now_s)
+            if len(take) < len(part):
+                return
+            count, now_s = count + len(part), due_s[-1]
+
+
+def _with_references(take: Take, recording: Recording, start_s: float) -> Take:
+    tags, reference = recording.site.reference_tags, recording.reference
+    if reference is None or not tags:
+        return take
+    parts = [take]
+    for k, tag in enumerate(tags):
+        own = np.flatnonzero(np.linalg.norm(reference.position - tag.position, axis=1) < 0.05)
+        phase = k / len(tags)
+        turn = np.arange(*np.ceil(np.array([start_s, take.due_s[-1]]) * REFERENCE_HZ - phase))
+        if len(own):
+            sent = reference.measurements[own[turn.astype(np.int64) % len(own)]]
+            ids = np.full(len(turn), tag.id, np.uint32)
+            parts.append(Take((turn + phase) / REFERENCE_HZ, np.full(len(turn), -1), ids, sent))
+    merged = Take.concatenate(parts)
+    return merged[np.argsort(merged.due_s)]
+
+
+class Fpgas:
+    """Their common clock counts from 1970, so one replay follows on from another.
+
+    Each burst is moved to its new time by whole ticks, which leaves its position as it was.
+    """
+
+    def __init__(self, site: Site, targets: Mapping[str, Address]) -> None:
+        self._radio, self._codec = site.radio, Codec(site.radio.taps)
+        self._targets = {site.index(name): to.resolve() for name, to in targets.items()}
+        families = {family for family, _ in self._targets.values()}
+        self._sockets = {family: socket.socket(family, socket.SOCK_DGRAM) for family in families}
+        self._sequence = dict.fromkeys(self._targets, 0)
+        self.started_s, self._origin = 0.0, 0  # on the monotonic clock, and in ticks
+
+    def play(self, takes: Iterable[Take]) -> int:
+        """Send each burst when it is due, and return how many were not reference tags'."""
+        sent, take = 0, None
+        for index, take in enumerate(takes):
+            if index == 0:
+                self.started_s = time.monotonic()
+                self._origin = round(time.time() * self._radio.tick_rate_hz)
+            self._play(take)
+            sent += int(np.count_nonzero(take.row >= 0))
+        if take is not None:  # a last word from those that did not hear the last burst
+            self._send(take[:0], take.measurements.window_start[:0], take.due_s[-1] + PIPELINE_S)
+        return sent
+
+    def counter(self, due_s: NDArray[np.float64]) -> NDArray[np.int64]:
+        """Where the first window of a burst that was due then starts, in fine ticks."""
+        return TimeBase.of(self._radio).counter(self._ticks(due_s))
+
+    def transmit(self, receiver: int, datagrams: list[bytes]) -> None:
+        family, address = self._targets[receiver]
+        for datagram in datagrams:
+            self._sockets[family].sendto(datagram, address)
+
+    def close(self) -> None:
+        for each in self._sockets.values():
+            each.close()
+
+    def _ticks(self, due_s: NDArray[np.float64]) -> NDArray[np.int64]:
+        ticks = np.rint(due_s * self._radio.tick_rate_hz).astype(np.int64)
+        return ticks + self._origin % 2**62
+
+    def _play(self, take: Take) -> None:
+        start, heard = take.measurements.window_start, take.measurements.heard
+        anchor = start[np.arange(len(take)), heard.argmax(axis=1), None]
+        delay = unwrap(start - anchor, 0, min(self._radio.counter_bits, 62)) * heard
+        start = self._ticks(take.due_s)[:, None] + delay - delay.min(axis=1, keepdims=True)
+        done, last_s = 0, -np.inf
+        while done < len(take):
+            wake_s = np.clip(take.due_s[done], last_s + LEAST_GAP_S, last_s + HEARTBEAT_S)
+            time.sleep(max(0, wake_s + PIPELINE_S + self.started_s - time.monotonic()))
+            last_s = time.monotonic() - self.started_s - PIPELINE_S
+            end = min(int(take.due_s.searchsorted(last_s, "right")), done + 500)
+            until_s = min(last_s + PIPELINE_S, take.due_s[min(end, len(take) - 1)])
+            self._send(take[done:end], start[done:end], until_s)
+            done = end
+
+    def _send(self, take: Take, start: NDArray[np.int64], until_s: float) -> None:
+        mask = (1 << min(self._radio.counter_bits, 63)) - 1
+        start, watermark = start & mask, int(self._ticks(np.array(until_s))) & mask
+        cir, heard = take.measurements.cir, take.measurements.heard
+        for receiver in self._targets:
+            rows = heard[:, receiver]
+            windows = Windows(take.tag[rows], start[rows, receiver], cir[rows, receiver])
+            datagrams = self._codec.pack(windows, self._sequence[receiver], watermark)
+            self._sequence[receiver] += len(datagrams)
+            self.transmit(receiver, datagrams)

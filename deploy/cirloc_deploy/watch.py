@@ -1,0 +1,61 @@
+"""Positions as JSON lines."""
+
+import json
+import logging
+import signal
+import sys
+from functools import lru_cache
+from itertools import compress
+
+import numpy as np
+
+from cirloc_central.client import Subscription
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared.columns import Positions
+
+log = logging.getLogger(__name__)
+
+_LINE = (
+    '{"tag":%d,"name":%s,"time":"%sZ","x":%.4f,"y":%.4f,"z":%.4f,"radius_m":%.3f,'
+    '"tracked":[%.4f,%.4f,%.4f],"velocity":[%.3f,%.3f,%.3f],"receivers":%s,'
+)
+
+
+def watch(subscription: Subscription, count: int | None) -> None:
+    """Print until `count` positions have come, or until SIGINT or SIGTERM."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    log.info("subscribed")
+    missed = 0
+    for positions, legend in subscription.batches():
+        if subscription.missed > missed:
+            log.warning("too slow: %d positions were skipped", subscription.missed - missed)
+            missed = subscription.missed
+        print(json_lines(positions[:count], legend), end="", flush=True)
+        if count and (count := count - len(positions)) <= 0:
+            return
+
+
+def json_lines(positions: Positions, legend: pb.Legend) -> str:
+    names, tags = tuple(legend.receivers), positions.tag.tolist()
+    flags = {"z_assumed": legend.z_assumed, "late": bool(positions.late.any())}
+    line = _LINE + json.dumps(flags, separators=(",", ":"))[1:] + "\n"
+    columns = (
+        tags,
+        [_quoted(legend.tag_names.get(tag)) for tag in tags],
+        np.datetime_as_string(positions.utc_ns.view("M8[ns]"), "us").tolist(),
+        *positions.position.T.tolist(),
+        positions.radius_m.tolist(),
+        *positions.tracked.T.tolist(),
+        *positions.velocity.T.tolist(),
+        [_receivers(names, row) for row in positions.used.view(f"V{len(names)}")[:, 0].tolist()],
+    )
+    return "".join([line % row for row in zip(*columns, strict=True)])
+
+
+_quoted = lru_cache(1 << 16)(json.dumps)
+
+
+@lru_cache(1 << 12)
+def _receivers(names: tuple[str, ...], used: bytes) -> str:
+    return json.dumps(list(compress(names, used)), separators=(",", ":"))

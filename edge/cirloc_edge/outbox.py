@@ -1,0 +1,107 @@
+"""What an agent holds for one server until it is acknowledged. No I/O, no clock, no locks."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from cirloc_shared.columns import Records
+
+STALE_NS = 250_000_000
+"""A batch that could not be sent for this long is no longer live."""
+BACKLOG_WINDOW = 3072
+"""So much of the backlog is in flight at most, which bounds what the server must hold."""
+BACKLOG_GAP_NS = 3_000_000
+"""The least time between two batches of the backlog, so that live ones never queue behind many."""
+OVERHEAD = 32
+"""A batch takes about as much memory as this many records, beside its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    sequence: int
+    encoder_id: str
+    records: Records
+    watermark: int
+    read_ns: int
+
+    @property
+    def weight(self) -> int:
+        return len(self.records) + OVERHEAD
+
+
+@dataclass(slots=True)
+class _Lane:
+    queued: deque[Batch] = field(default_factory=deque)
+    sent: deque[Batch] = field(default_factory=deque)
+
+
+class Outbox:
+    """Two lanes: live batches go first, and the backlog of an outage fills the gaps."""
+
+    def __init__(self, capacity: int) -> None:
+        self.acknowledged = self.waiting = 0  # records
+        self.dropped = Counter[str]()
+        self._capacity, self._weight = capacity, 0
+        self._live, self._backlog = _Lane(), _Lane()
+        self._sequence = self._joined = self._backlog_due_ns = 0
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog.queued)
+
+    def put(self, encoder_id: str, records: Records, watermark: int, read_ns: int) -> None:
+        self._sequence += 1
+        batch = Batch(self._sequence, encoder_id, records, watermark, read_ns)
+        self._live.queued.append(batch)
+        self.waiting += len(records)
+        self._weight += batch.weight
+        self._age(read_ns)
+        for held in (self._backlog.queued, self._backlog.sent, self._live.sent):
+            while held and self._weight > self._capacity:
+                self.dropped["backlog full"] += self._release(held.popleft())
+
+    def take(self, now_ns: int) -> tuple[Batch, bool] | None:
+        """The next batch to send, and whether it is of the backlog."""
+        self._age(now_ns)
+        lane = self._live
+        if not lane.queued:
+            lane = self._backlog
+            if not lane.queued or now_ns < self._backlog_due_ns:
+                return None
+            # The last batch's newest records wait for the next one's watermark, so two must fit.
+            flying = list(takewhile(lambda b: b.sequence > self._joined, reversed(lane.sent)))
+            if len(flying) > 1 and sum(batch.weight for batch in flying) >= BACKLOG_WINDOW:
+                return None
+            self._backlog_due_ns = now_ns + BACKLOG_GAP_NS
+        lane.sent.append(lane.queued.popleft())
+        return lane.sent[-1], lane is self._backlog
+
+    def acknowledge(self, live: int, backlog: int, backlog_joined: int) -> None:
+        self._joined = backlog_joined
+        for lane, sequence in ((self._live, live), (self._backlog, backlog)):
+            while lane.sent and lane.sent[0].sequence <= sequence:
+                self.acknowledged += self._release(lane.sent.popleft())
+
+    def restart(self) -> None:
+        """A stream begins: all that is not acknowledged becomes backlog."""
+        live, backlog = self._live, self._backlog
+        held = [*backlog.sent, *backlog.queued, *live.sent, *live.queued]
+        self._live, self._backlog, self._joined = _Lane(), _Lane(), 0
+        for batch in sorted(held, key=lambda batch: batch.sequence):
+            self._defer(batch)
+
+    def _age(self, now_ns: int) -> None:
+        queued = self._live.queued
+        while queued and now_ns - queued[0].read_ns > STALE_NS:
+            self._defer(queued.popleft())
+
+    def _defer(self, batch: Batch) -> None:
+        if len(batch.records):
+            self._backlog.queued.append(batch)
+        else:
+            self._release(batch)
+
+    def _release(self, batch: Batch) -> int:
+        self._weight -= batch.weight
+        self.waiting -= len(batch.records)
+        return len(batch.records)

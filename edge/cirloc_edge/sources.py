@@ -1,0 +1,117 @@
+"""Where an agent's windows come from."""
+
+import logging
+import select
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cirloc_shared import datagram
+from cirloc_shared.address import Address
+from cirloc_shared.capture import CaptureWriter
+from cirloc_shared.columns import Windows
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.site import Site
+
+log = logging.getLogger(__name__)
+
+FIRST_PORT = 47000
+BUFFER_BYTES = 4 << 20
+MAX_SEQUENCE_STEP = 1 << 24
+"""A larger jump of the sequence number is a restart of the FPGA, not a loss."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    windows: Windows
+    watermark: int | None  # hardware ticks: no later window starts before it; None if unknown
+    datagrams: int = 0
+    lost_datagrams: int = 0
+    bad_datagrams: Counter[str] = field(default_factory=Counter)  # by reason
+
+
+class Source(Protocol):
+    def read(self, timeout_s: float) -> Reading | None:
+        """All that has arrived; None if nothing does within `timeout_s`."""
+
+
+def default_address(site: Site, receiver: str) -> Address:
+    """Where a receiver's agent listens unless it is told otherwise."""
+    index = site.index(receiver)
+    return Address.parse(site.receivers[index].listen or str(FIRST_PORT + index))
+
+
+class UdpSource:
+    """Datagrams from the FPGA at the address `fpga`."""
+
+    capture: CaptureWriter | None = None
+
+    def __init__(self, listen: Address, taps: int, fpga: str | None = None) -> None:
+        if fpga is None and not listen.is_loopback:
+            raise CirlocError(
+                f"{listen} is open to other hosts, so the agent must know its FPGA's address: "
+                "give --fpga, or the receiver's `fpga` in the site file"
+            )
+        family, bound = listen.resolve()
+        self._fpga = fpga and Address(fpga, 0).resolve()[1][0]
+        self._codec = datagram.Codec(taps)
+        self._uncaptured = 0
+        self._sequence: int | None = None
+        self._socket = socket.socket(family, socket.SOCK_DGRAM)
+        try:
+            self._socket.bind(bound)
+        except OSError as error:
+            self._socket.close()
+            raise CirlocError(f"cannot listen on {listen}: {error.strerror}") from error
+        self.address = Address(listen.host, self._socket.getsockname()[1])
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
+        if (granted := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)) < BUFFER_BYTES:
+            log.warning(
+                "the UDP buffer holds only %d kB, so a pause may lose datagrams at high rates; "
+                "raise it with: sysctl -w net.core.rmem_max=%d",
+                granted >> 10,
+                BUFFER_BYTES,
+            )
+
+    def read(self, timeout_s: float) -> Reading | None:
+        if not select.select([self._socket], [], [], timeout_s)[0]:
+            return None
+        datagrams, strangers = self._drain()
+        parsed = self._codec.parse(datagrams)
+        if self.capture:
+            self.capture.append(datagrams, time.time_ns())
+            if uncaptured := self.capture.lost - self._uncaptured:
+                parsed.bad["not captured"] = uncaptured
+                self._uncaptured += uncaptured
+        if strangers:
+            parsed.bad["address"] = strangers
+        count, lost = len(datagrams) + strangers, self._lost(parsed.sequences)
+        return Reading(parsed.windows, parsed.watermark, count, lost, parsed.bad)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _drain(self) -> tuple[list[bytes], int]:
+        receive, fpga = self._socket.recvfrom, self._fpga
+        datagrams, strangers, room = [], 0, 2 * BUFFER_BYTES
+        try:
+            while room > 0:  # a flood must not keep us here
+                data, sender = receive(datagram.MAX_BYTES)
+                room -= len(data) + 256
+                if fpga is None or sender[0] == fpga:
+                    datagrams.append(data)
+                else:
+                    strangers += 1
+        except BlockingIOError:
+            pass
+        return datagrams, strangers
+
+    def _lost(self, sequences: list[int]) -> int:
+        if not sequences:
+            return 0
+        last = sequences[0] - 1 if self._sequence is None else self._sequence
+        step, self._sequence = (sequences[-1] - last) % 2**32, sequences[-1]
+        return max(0, step - len(sequences)) if step < MAX_SEQUENCE_STEP else 0
