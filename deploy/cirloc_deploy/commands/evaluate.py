@@ -33,6 +33,7 @@ from cirloc_shared.files import atomic, check_output
     type=click.IntRange(3, 1001),
     help="Add each model with a median filter over this odd number of bursts.",
 )
+@click.option("--sample", type=click.IntRange(1), help="Score only this many bursts, at random.")
 @click.option("--report", type=NEW, help="Also write an HTML page with charts and error maps.")
 @json_option
 @force_option
@@ -43,6 +44,7 @@ def command(
     baselines: tuple[str, ...],
     lost: int,
     median: int | None,
+    sample: int | None,
     report: Path | None,
     as_json: bool,
     force: bool,
@@ -60,7 +62,7 @@ def command(
         if report.exists() and report.samefile(recording):
             raise CirlocError(f"--report {report} is the recording itself; choose another name")
         check_output(report, force)
-    evaluation = evaluate(models, recording, holdout, baselines, lost, median, bool(report))
+    evaluation = evaluate(models, recording, holdout, baselines, lost, median, bool(report), sample)
     if report:
         with atomic(report, force) as draft:
             draft.write_text(page(evaluation), encoding="utf-8")

@@ -27,23 +27,28 @@ def evaluate(
     lost: int = 0,
     median: int | None = None,
     curves: bool = False,
+    sample: int | None = None,
 ) -> Evaluation:
     """Score models or bundles, and `baselines` ("lm", "ekf"), on the bursts that `holdout` names.
 
     `lost` receivers are taken from each burst at random. `median` adds each model with a median
     filter that wide, and `curves` the mean error against the number of receivers lost.
+    `sample` scores only that many of the bursts.
     """
     if not models and not baselines:
         raise CirlocError("nothing to evaluate: give a model or a bundle before the recording")
+    if sample and (median or "ekf" in baselines):
+        raise CirlocError("--median and --baseline ekf need every burst, so leave out --sample")
     with Recording(source) as recording:
-        site, rows = recording.site, held_out(recording, holdout)
+        site, held = recording.site, held_out(recording, holdout)
+        rows = _sampled(held, sample) if sample else held
         truth = recording.truth()[rows]
         if not len(rows):
             raise CirlocError(f"--holdout {holdout} leaves no burst of {source} to score")
         chosen = []
         for method in map(methods.load, models):
             chosen += [method, methods.with_median(method, median)] if median else [method]
-        chosen += [methods.baseline(name, recording, rows) for name in baselines]
+        chosen += [methods.baseline(name, recording, held) for name in baselines]
     results: list[Result] = []
     for method in chosen:
         if lost > (count := len(method.site.receivers)) - 3:
@@ -51,6 +56,10 @@ def evaluate(
         with Recording(source, method.site) as recording:
             results += _results(method, recording, rows, lost, curves)
     return Evaluation(source, site, truth, holdout, lost, tuple(results))
+
+
+def _sampled(rows: Rows, count: int) -> Rows:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:count])
 
 
 def _results(
@@ -97,7 +106,7 @@ def _losing(chunks: methods.Chunks, lost: int) -> Iterator[Measurements]:
 
 
 def _curve(method: Method, recording: Recording, rows: Rows) -> dict[int, float]:
-    rows = np.sort(np.random.default_rng(0).permutation(rows)[:CURVE_BURSTS])
+    rows = _sampled(rows, CURVE_BURSTS)
     labels, most = recording.labels, len(method.site.receivers) - 4
     sample = [Measurements.concatenate([chunk for _, chunk in recording.chunks(rows)])]
     curve = {}

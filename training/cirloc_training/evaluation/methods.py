@@ -14,6 +14,7 @@ from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import calibrate
+from cirloc_training.centralized.table import MARKER
 from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, levenberg_marquardt
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
 from cirloc_training.locate import Chain
@@ -42,6 +43,11 @@ class Method:
 
 def load(path: Path) -> Method:
     """A bundle or a model folder."""
+    if (path / MARKER).is_file():
+        from cirloc_training.centralized.model import Centralized  # needs TensorFlow
+
+        network = Centralized.read(path)
+        return _single(str(path), network.manifest, network)
     chain = Chain(Bundle.read(path))
     return _single(str(path), chain.manifest, chain)
 
@@ -60,6 +66,11 @@ def with_median(method: Method, width: int) -> Method:
     return replace(method, name=f"{method.name}, median of {width}", locate=locate, filtered=True)
 
 
+def known_height_m(truth: Matrix) -> float | None:
+    """The height of a survey's [burst, 3] positions, or None if it varies."""
+    return float(np.median(truth[:, 2])) if truth[:, 2].std() < LEVEL_M else None
+
+
 def baseline(name: str, recording: Recording, scored: Rows) -> Method:
     """`lm` or `ekf`, calibrated on the reference tags or else on the bursts that are not scored."""
     site, receivers = recording.site, recording.site.positions
@@ -69,8 +80,7 @@ def baseline(name: str, recording: Recording, scored: Rows) -> Method:
     rest = rest if len(rest) else scored
     calibration = calibrate([recording], [rest])
     used = trained_on(recording, rest) if calibration.source == "survey" else {}
-    offset_s, z = calibration.offsets(site), recording.truth()[:, 2]
-    height_m = float(np.median(z)) if z.std() < LEVEL_M else None
+    offset_s, height_m = calibration.offsets(site), known_height_m(recording.truth())
     sigma_m = (
         SIGMA_OF_RESOLUTION * LIGHT_M_PER_S / (site.radio.bandwidth_hz or site.radio.sample_rate_hz)
     )
