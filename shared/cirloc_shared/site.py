@@ -1,6 +1,7 @@
 """The site: its radio, receivers, reference tags and tag names."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -158,6 +159,17 @@ class Site:
                 f"unknown receiver {receiver!r}; the site has {', '.join(self.names)}"
             )
         return self.names.index(receiver)
+
+    def tag_id(self, text: str) -> int:
+        """The id of the tag that `text` names, or gives in decimal or as 0x..."""
+        named = {tag.name: tag.id for tag in self.tags}
+        if text in named:
+            return named[text]
+        if re.fullmatch(r"[0-9]{1,10}|0[xX][0-9a-fA-F]{1,8}", text):
+            number = int(text, 16 if "x" in text.lower() else 10)
+            if number <= MAX_TAG_ID:
+                return number
+        raise CirlocError(f"{text!r} is neither a tag's name in the site nor an id of 32 bits")
 
 
 def _require_unique(key: str, attribute: str, values: Iterable[object]) -> None:

@@ -1,0 +1,1 @@
+"""From the agents' captures and a reference track to a labelled recording."""

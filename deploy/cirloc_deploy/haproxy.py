@@ -1,0 +1,49 @@
+"""The HAProxy configuration that sends each shard to its server, or to the next one."""
+
+from collections.abc import Sequence
+
+from cirloc_shared.address import Address
+
+_HEAD = """\
+# Written by `cirloc deploy`. TLS passes through, so it stays mutual from agent to server.
+global
+    maxconn 6000
+    # After a reload, the old process would keep its streams, and split a shard, for ever.
+    hard-stop-after 1s
+    log stderr format short daemon notice
+
+defaults
+    mode tcp
+    log global
+    timeout connect 1s
+    # gRPC pings every second, so only a dead stream is ever this quiet.
+    timeout client 30s
+    timeout server 30s
+    retries 0
+    default-server init-addr libc,none
+    # All of a shard's streams must end at one server, so each change of server closes them all.
+    default-server check inter 250ms fall 3 rise 2 on-marked-down shutdown-sessions
+    # The kernel still accepts connections for a frozen server, so the check awaits an answer.
+"""
+_TLS_CHECK = """\
+    default-server check-ssl check-alpn h2 verify required
+    default-server ca-file "${CREDENTIALS_DIRECTORY}/ca.pem"
+    default-server crt "${CREDENTIALS_DIRECTORY}/identity.pem"
+"""
+_PLAIN_CHECK = """\
+    option tcp-check
+    tcp-check expect rbinary ^......04 min-recv 4
+"""
+
+
+def configuration(first: Address, servers: Sequence[Address], tls: bool) -> str:
+    """Shard i listens at the port of `first` plus i."""
+    text = _HEAD + (_TLS_CHECK if tls else _PLAIN_CHECK)
+    for shard, primary in enumerate(servers):
+        text += (
+            f"\nlisten shard-{shard}\n"
+            f"    bind {Address(first.host, first.port + shard)}\n"
+            f"    server primary {primary} on-marked-up shutdown-backup-sessions\n"
+            f"    server backup {servers[(shard + 1) % len(servers)]} backup\n"
+        )
+    return text

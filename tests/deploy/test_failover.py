@@ -1,0 +1,160 @@
+"""Three servers behind a real HAProxy, started just as `cirloc deploy` describes them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cirloc_central.client import Client
+from cirloc_deploy.certificates import issue
+from cirloc_deploy.deployment import Settings, deploy
+from cirloc_deploy.processes import wait_until
+from cirloc_deploy.replay import Fpgas, schedule
+from cirloc_deploy.trial import Collector, run_trial
+from cirloc_shared.address import Address
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import Recording
+from cirloc_shared.site import read_site
+from cirloc_training.calibration import calibrate
+from cirloc_training.simulator import Scene, Track, simulate
+from cirloc_training.simulator.scene import site_toml
+from tests.outputs import MANIFEST
+from tests.support import assert_books_balance
+from tests.units import command_of
+
+pytestmark = [
+    pytest.mark.faults,
+    pytest.mark.skipif(not Path("/usr/sbin/haproxy").exists(), reason="needs haproxy"),
+]
+SCENE = Scene(receiver_count=5, obstacles=(), track=Track(bursts=1000, tags=1))
+SHARDS, BACK_S = 3, 3.0
+
+
+def free_ports(count):
+    """Consecutive, and below those that the kernel hands out by itself."""
+    for first in np.random.default_rng().integers(20_000, 32_000, 50).tolist():
+        try:
+            with ExitStack() as stack:
+                for port in range(first, first + count):
+                    stack.enter_context(socket.create_server(("127.0.0.1", port)))
+                    stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(
+                        ("127.0.0.1", port)
+                    )
+            return [f"127.0.0.1:{port}" for port in range(first, first + count)]
+        except OSError:
+            continue
+
+
+class Plant:
+    def __init__(self, folder, secure):
+        ports = free_ports(2 * SHARDS + len(SCENE.site.names))
+        self.shards, self.servers, listens = (
+            ports[:SHARDS],
+            ports[SHARDS : 2 * SHARDS],
+            ports[2 * SHARDS :],
+        )
+        receivers = [
+            replace(r, listen=at, host="127.0.0.1")
+            for r, at in zip(SCENE.site.receivers, listens, strict=True)
+        ]
+        servers = "".join(f'[[servers]]\naddress = "{address}"\n' for address in self.servers)
+        text = site_toml(replace(SCENE.site, receivers=tuple(receivers)))
+        (folder / "site.toml").write_text(f'proxy = "{ports[0]}"\n{text}{servers}')
+        self.site, self.recording = read_site(folder / "site.toml"), folder / "hall.h5"
+        simulate(SCENE, self.recording)
+        with Recording(self.recording) as recording:
+            manifest = replace(MANIFEST, site=self.site, calibration=calibrate([recording]))
+        (folder / "bundle").mkdir()
+        Bundle(manifest, {}).write(folder / "bundle")
+        issue(self.site, folder / "certs", subscribers=["test"])
+        self.tls = folder / "certs/subscriber-test" if secure else None
+        settings = Settings(folder / "certs" if secure else None, prefix=Path(sys.prefix))
+        (self.units,) = deploy(
+            folder / "site.toml", folder / "bundle", folder / "out", settings
+        ).values()
+        self.folder, self.running = folder, {}
+
+    def start(self, unit):
+        words, variables = command_of(self.folder / "out/127.0.0.1", unit)
+        env = (
+            os.environ | variables | {"CIRLOC_DEADLINE_MS": "200"}
+        )  # the processes share a machine
+        with (self.folder / f"{unit}.log").open("ab") as log:
+            self.running[unit] = subprocess.Popen(words, env=env, stdout=log, stderr=log)
+
+    def agents_at(self, server):
+        try:
+            (status,) = Client(server, tls=self.tls).status()
+        except CirlocError:
+            return 0
+        return sum(receiver.state != "offline" for receiver in status.receivers)
+
+    def close(self):
+        for process in self.running.values():
+            process.kill()
+            process.wait()
+
+
+@pytest.mark.parametrize("secure", [True, False], ids=["tls", "plain"])
+def test_a_shard_is_back_within_seconds_of_a_kill_a_return_or_a_freeze(tmp_path, secure):
+    with ExitStack() as stack:
+        plant = stack.enter_context(closing(Plant(tmp_path, secure)))
+        for unit in plant.units:
+            plant.start(unit)
+        for server in plant.servers:
+            wait_until(lambda at=server: plant.agents_at(at) == 5, 60, "the agents")
+        time.sleep(1.5)  # until HAProxy has seen every server up
+        source = stack.enter_context(Recording(plant.recording, plant.site))
+        targets = {r.name: Address.parse(r.listen) for r in plant.site.receivers}
+        fpgas = stack.enter_context(closing(Fpgas(plant.site, targets)))
+        subscription = Client(*plant.shards, tls=plant.tls).subscribe(late=True)
+        collector = stack.enter_context(Collector(subscription))
+        pool, done = stack.enter_context(ThreadPoolExecutor(1)), []
+        stack.callback(done.append, True)
+        takes = schedule(source, np.arange(150), rate_hz=300, tags=30, seconds=120)
+        takes = takewhile(lambda _: not done, takes)
+        trial = pool.submit(run_trial, plant.site, fpgas, takes, collector)
+        time.sleep(1)
+        if secure:
+            plant.running["cirloc-server-0.service"].kill()
+            plant.running["cirloc-server-0.service"].wait()
+            time.sleep(BACK_S + 0.5)
+            plant.start("cirloc-server-0.service")
+            wait_until(lambda: plant.agents_at(plant.servers[0]) == 5, 30, "the return")
+            time.sleep(1.5)
+        plant.running["cirloc-server-1.service"].send_signal(signal.SIGSTOP)
+        time.sleep(BACK_S + 0.5)
+        plant.running["cirloc-server-1.service"].send_signal(signal.SIGCONT)
+        time.sleep(BACK_S + 0.5)
+        done.append(True)
+        outcome = trial.result()
+        assert_books_balance(Client(*plant.servers, tls=plant.tls))
+
+    assert len(np.unique(outcome.burst)) == len(outcome.burst)
+    live, breaks = ~outcome.positions.late, 0
+    for shard in range(SHARDS):
+        arrived_s = outcome.arrived_s[live & (outcome.positions.tag % SHARDS == shard)]
+        waits_s = np.diff([outcome.due_s[0], *arrived_s, outcome.due_s[-1]])
+        assert waits_s.max() < (BACK_S if shard < 2 else 1), f"shard {shard}"
+        missing = np.isin(np.arange(len(outcome.row)), outcome.burst, invert=True)
+        missing_s = outcome.due_s[missing & ((np.arange(len(missing)) + 1) % SHARDS == shard)]
+        breaks += np.sum(np.diff(missing_s, prepend=-np.inf) > BACK_S / 2)
+        print(
+            f"shard {shard}: longest waits {np.sort(waits_s)[-4:].round(2)} s, {len(missing_s)} missing"
+        )
+    assert breaks <= subscription.gaps
+    assert subscription.gaps >= (4 if secure else 2)
+    assert np.mean(outcome.positions.used.all(axis=1)) > 0.85  # no shard stayed split
+    for log in tmp_path.glob("*.log"):
+        assert "Traceback" not in log.read_text()

@@ -1,0 +1,176 @@
+import json
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from cirloc_deploy.cli import main
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.site import Radio, Receiver
+from cirloc_training.calibration import calibrate, ranges_m
+from cirloc_training.simulator import Scene, Simulator
+from cirloc_training.simulator.scene import site_toml
+from cirloc_training.survey.alignment import fit_clock
+from cirloc_training.survey.arrivals import Arrivals
+from cirloc_training.survey.labelling import Labelling
+from cirloc_training.survey.merge import merge
+from cirloc_training.survey.track import Track, TrackFormat, read_track
+from tests.surveys import UTC_S, write_captures, write_track
+
+# The counter wraps every 10.5 s.
+SCENE = Scene(radio=Radio(101.875e6, 101.875e6, 60, 30, bandwidth_hz=80e6))
+SITE = SCENE.site
+SECONDS = 120
+TRACK_S = np.arange(-2, SECONDS + 2, 1 / 30)
+
+
+def walk(time_s):
+    """To and fro at about a metre a second."""
+    x, y = 20 + 5 * np.sin(time_s / 4), 12 + 5 * np.sin(time_s / 9)
+    return np.column_stack([x, y, np.full_like(x, 1.5)])
+
+
+@pytest.fixture(scope="module")
+def survey(tmp_path_factory):
+    folder, simulator = tmp_path_factory.mktemp("survey"), Simulator(SCENE)
+    walked_s, stood_s = np.arange(0, SECONDS, 0.08), np.arange(0.001, SECONDS, 0.4)
+    references = [SITE.reference_tags[i % 3] for i in range(len(stood_s))]
+    parts = [
+        simulator.measure(walk(walked_s), walked_s),
+        simulator.measure(np.array([each.position for each in references]), stood_s, 0.1),
+        simulator.measure(walk(stood_s + 30), stood_s + 0.001),
+    ]
+    time_s = np.concatenate([walked_s, stood_s, stood_s + 0.001])
+    tag = np.uint32([1] * len(walked_s) + [each.id for each in references] + [2] * len(stood_s))
+    order = np.argsort(time_s)
+    bursts = (tag[order], time_s[order], Measurements.concatenate(parts)[order])
+    write_captures(folder / "captures", SITE, *bursts)
+    (folder / "site.toml").write_text(site_toml(SITE))
+    return SimpleNamespace(
+        folder=folder, paths=[folder / "captures"], bursts=bursts, walked=parts[0], sim=simulator
+    )
+
+
+def label_errors_m(path, survey):
+    """Bursts are told apart by their noise, so this does not lean on the merge's own times."""
+    known = {cir.tobytes(): i for i, cir in enumerate(survey.walked.cir)}
+    with Recording(path) as recording:
+        rows = [known[cir.tobytes()] for _, chunk in recording.chunks() for cir in chunk.cir]
+        return np.linalg.norm(recording.truth() - walk(np.array(rows) * 0.08), axis=1)
+
+
+def test_a_track_with_its_own_clock_frame_and_a_gap(survey, tmp_path):
+    x, y, z = (walk(TRACK_S) - [10, 5, 0]).T * 1000
+    seen = (TRACK_S < 20) | (TRACK_S > 24)
+    rows = (TRACK_S[seen] + 4321.137) * 1000, np.column_stack([y, z, x])[seen]
+    track = write_track(tmp_path / "track.csv", *rows, "Stamp,A,Up,B")
+    options = "--tag tag-1 --columns stamp,a,-b,up --time-unit ms --scale 0.001 --rotate-deg 90"
+    out = tmp_path / "survey.h5"
+    paths = [survey.folder / "site.toml", *survey.paths, "--track", track, "--out", out]
+    command = ["merge", *map(str, paths), *options.split(), "--shift", "10,5,0", "--json"]
+    done = CliRunner().invoke(main, command)
+    assert done.exit_code == 0, done.output
+    merged = json.loads(done.stdout)
+    assert merged["offset_s"] == pytest.approx(4321.137 - UTC_S, abs=0.06)
+    assert merged["unlabelled_bursts"] == pytest.approx(50, abs=3)
+    assert merged["bursts"] + merged["unlabelled_bursts"] == 1500
+    assert label_errors_m(out, survey).mean() < 0.05
+    with Recording(out) as recording:
+        assert (np.diff(recording.labels.time_s) > 0).all()
+        assert np.unique(recording.labels.segment).tolist() == list(range(12))
+        assert len(recording.reference.position) == 300
+        found_s = calibrate([recording]).offsets(SITE)
+    assert np.ptp(found_s - survey.sim.delay_s) < 1e-9
+    assert len(ElementTree.parse(tmp_path / "survey.svg").getroot()) > 100
+    assert "--force" in CliRunner().invoke(main, command).output
+
+
+def lost_for_a_while(position):
+    return position + np.outer((TRACK_S > 20) & (TRACK_S < 28), [4, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("change", "tag", "message"),
+    [
+        (lambda p: p + np.array([1.5, 0, 0]), 1, r"contradicts.*x -1\.[3-6]"),
+        (lambda p: p[:, [1, 0, 2]], 1, "contradicts"),
+        (lambda p: p / 0.3048, 1, "contradicts"),
+        (lost_for_a_while, 1, r"between its times (19|2\d)\.\d s and [23]\d\.\d s"),
+        (lambda p: p, 9, "no window of tag 9; their tags are: 1, 2"),
+    ],
+)
+def test_a_contradicting_track_is_refused(survey, tmp_path, change, tag, message):
+    labelling = Labelling(Track(TRACK_S, change(walk(TRACK_S)), 0.1), offset_s=-UTC_S)
+    with pytest.raises(CirlocError, match=message):
+        merge(SITE, survey.paths, tmp_path / "out.h5", tag, labelling, tmp_path / "plot.svg")
+    assert not any(tmp_path.iterdir())
+
+
+def test_without_receiver_positions(survey, tmp_path):
+    site = replace(SITE, receivers=tuple(map(Receiver, SITE.names)))
+    labelling = Labelling(Track(TRACK_S + UTC_S + 0.3, walk(TRACK_S), 0.1))
+    merge(site, survey.paths, tmp_path / "out.h5", 1, labelling)
+    assert label_errors_m(tmp_path / "out.h5", survey).mean() < 0.1
+
+
+def test_wrong_host_clocks_a_restart_a_copy_and_a_cut_file(survey, tmp_path, caplog):
+    tag, time_s, measured = survey.bursts
+    folder, half = tmp_path / "captures", time_s < 30
+    for rows in (half, ~half):
+        write_captures(folder, SITE, tag[rows], time_s[rows], measured[rows], {0: 3.0, 5: -0.7})
+    first = min(folder.iterdir())
+    shutil.copy(first, folder / "copy.cirlog")
+    first.write_bytes(first.read_bytes()[:-10])
+    merged = merge(SITE, [folder, first], tmp_path / "out.h5")
+    assert "'0' is +3.0 s off" in caplog.text
+    with Recording(tmp_path / "out.h5") as recording:
+        assert recording.labels.position is None
+        assert np.array_equal(recording.labels.tag, tag)
+        assert np.abs(recording.labels.time_s - time_s).max() < 0.005
+        got = Measurements.concatenate([chunk for _, chunk in recording.chunks()])
+    assert np.array_equal(got.cir, measured.cir)
+    assert not ((got.window_start - measured.window_start)[got.heard] % 2**30).any()
+    assert merged.heard_share["0"] == measured.heard[:, 0].mean()
+
+
+def test_a_reset_of_the_radio_clock_mislabels_nothing(survey, tmp_path):
+    tag, time_s, measured = survey.bursts
+    start = measured.window_start - (time_s[:, None] > 33.3) * 300_000_000
+    write_captures(tmp_path / "captures", SITE, tag, time_s, replace(measured, window_start=start))
+    labelling = Labelling(Track(TRACK_S, walk(TRACK_S), 0.1), -UTC_S, keep_offset=True)
+    merged = merge(SITE, [tmp_path / "captures"], tmp_path / "out.h5", 1, labelling)
+    assert merged.bursts > 1400
+    assert label_errors_m(tmp_path / "out.h5", survey).max() < 0.01
+
+
+def test_an_hour_shows_the_drift_of_the_tracks_clock():
+    utc_s, track_s = np.arange(0, 3600, 2.0), np.arange(-5, 3605, 0.1)
+    range_m = ranges_m(walk(utc_s), SITE.positions)
+    range_m += np.random.default_rng(0).normal(0, 0.1, range_m.shape)
+    track = Track(track_s * (1 + 80e-6), walk(track_s), 0.2)
+    clock = fit_clock(Arrivals(utc_s, range_m, SITE.positions), track, 0.0, 0.2)
+    assert np.abs(clock(utc_s) - utc_s * (1 + 80e-6)).max() < 0.02
+
+
+def test_tracks_as_people_save_them(tmp_path):
+    path = tmp_path / "track.csv"
+    path.write_text(
+        "Export\nTime;X (m);Y (m);Segment\n2027-01-15T09:00:00.2+01:00;3,0;1;7\n"
+        "2027-01-15T08:00:00Z;1,0;1;4\n2027-01-15T08:00:00.1Z;2,0;1;4\n"
+        "2027-01-15T08:00:00.3Z;;;7\n2027-01-15T08:00:00.4Z;5,0;1;7\n"
+    )
+    with pytest.raises(CirlocError, match="--height"):
+        read_track(path, TrackFormat())
+    track = read_track(path, TrackFormat(height_m=1.2))
+    found = track.at(UTC_S + np.array([-0.01, 0.15, 0.25, 0.35, 0.5]))
+    assert found[1] == pytest.approx([2.5, 1, 1.2], abs=1e-4)
+    assert np.isnan(found[[0, 2, 3, 4]]).all()
+    assert track.segments(UTC_S + np.array([0.05, 0.21])).tolist() == [4, 7]
+    path.write_text("t,x,y,z\n1,0,0,0\n1,2,0,0\n2,0,0,0\n")
+    with pytest.raises(CirlocError, match="two places at the time 1"):
+        read_track(path, TrackFormat())

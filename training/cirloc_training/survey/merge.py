@@ -1,0 +1,179 @@
+"""The survey merge: captures and a track in, a recording out."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.files import atomic, check_output
+from cirloc_shared.recording import (
+    MAX_BURSTS,
+    MAX_REFERENCE_TAPS,
+    Labels,
+    Measurements,
+    Recording,
+    Reference,
+    write_recording,
+)
+from cirloc_shared.site import Site
+from cirloc_training.survey.captures import Captured, Captures
+from cirloc_training.survey.coverage import cells, coverage_svg
+from cirloc_training.survey.labelling import Labelling, label
+
+log = logging.getLogger(__name__)
+
+REFERENCE_BURSTS = 500
+"""Of each reference tag, drawn evenly from the whole survey."""
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    bursts: int
+    reference_bursts: int
+    heard_share: dict[str, float]  # by receiver, of all the bursts that were joined
+    # The rest is of a labelled merge.
+    unlabelled_bursts: int = 0  # left out: in a gap of the track, or beyond its ends
+    segments: int = 0
+    area_m2: float = 0.0
+    offset_s: float | None = None  # what the track's clock reads, less UTC
+    offset_doubt_s: float | None = None
+    drift_ppm: float | None = None
+    disagreement_m: float | None = None
+
+
+def merge(
+    site: Site,
+    paths: Sequence[Path],
+    out: Path,
+    tag: int | None = None,
+    labelling: Labelling | None = None,
+    plot: Path | None = None,
+    force: bool = False,
+) -> Merged:
+    """Write the bursts of `tag` to the recording `out`; without `labelling`, of all by default."""
+    for path in filter(None, [out, plot]):
+        check_output(path, force)
+    if labelling and tag is None:
+        raise CirlocError("say with --tag which tag the track follows")
+    sorter = _Sorter(Captures(site, paths), tag, timed_only=labelling is not None)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".cirloc-draft-") as scratch:
+        # Labels and reference bursts depend on the whole survey, so its windows wait on disk.
+        write_recording(Path(scratch, "joined.h5"), site, sorter.chunks())
+        with Recording(Path(scratch, "joined.h5")) as joined:
+            joined.reference = reference = sorter.reference()
+            rows = np.arange(len(joined))
+            merged = Merged(len(rows), len(reference.position) if reference else 0, sorter.shares())
+            if labelling:
+                rows, clock, disagreement_m = label(joined, sorter.start_ns * 1e-9, labelling)
+                side_m, _, counts = cells(joined.truth()[rows])
+                segment = joined.labels.segment
+                merged = replace(
+                    merged,
+                    bursts=len(rows),
+                    unlabelled_bursts=len(joined) - len(rows) + sorter.untimed,
+                    segments=0 if segment is None else len(np.unique(segment[rows])),
+                    area_m2=len(counts) * side_m**2,
+                    offset_s=clock.offset_s,
+                    offset_doubt_s=clock.doubt_s,
+                    drift_ppm=clock.drift * 1e6,
+                    disagreement_m=disagreement_m,
+                )
+            chunks = ((each, _select(joined.labels, part)) for part, each in joined.chunks(rows))
+            write_recording(out, site, chunks, reference, force)
+            if labelling and plot:
+                with atomic(plot, force) as draft:
+                    draft.write_text(coverage_svg(site, joined.truth()[rows]), encoding="utf-8")
+    return merged
+
+
+def _select(labels: Labels, rows: NDArray[np.int64]) -> Labels:
+    position = None if labels.position is None else labels.position[rows]
+    segment = None if labels.segment is None else labels.segment[rows]
+    return Labels(labels.time_s[rows], labels.tag[rows], position, segment)
+
+
+class _Sorter:
+    """Passes on the bursts that are to be recorded, and keeps a sample of the reference tags'."""
+
+    def __init__(self, captures: Captures, tag: int | None, timed_only: bool) -> None:
+        self.start_ns = self.untimed = 0
+        self._captures, self._tag, self._timed_only = captures, tag, timed_only
+        site = captures.site
+        self._places = {each.id: each.position for each in site.reference_tags}
+        room = MAX_REFERENCE_TAPS // 2 // (len(site.names) * site.radio.taps)
+        self._most = max(1, min(REFERENCE_BURSTS, room // max(1, len(self._places))))
+        self._random = np.random.default_rng(0)
+        self._sample: dict[int, tuple[NDArray[np.float64], Measurements]] = {}
+        self._bursts = 0
+
+    def chunks(self) -> Iterator[tuple[Measurements, Labels]]:
+        count, kind = 0, None
+        for part in self._captures.bursts(
+            None if self._tag is None else [self._tag, *self._places]
+        ):
+            self._bursts += len(part)
+            self._draw(part)
+            wanted = np.ones(len(part), bool) if self._tag is None else part.tag == self._tag
+            if self._timed_only:
+                self.untimed += int(np.sum(wanted & ~part.timed))
+                wanted &= part.timed
+            if not len(part := part[wanted]):
+                continue
+            if kind is None:
+                self.start_ns, kind = int(part.utc_ns[0]), part.measurements.cir.dtype
+            if not np.can_cast(part.measurements.cir.dtype, kind):
+                raise CirlocError("the captures change from int16 to float taps; merge each apart")
+            if (count := count + len(part)) > MAX_BURSTS:
+                raise CirlocError(f"the captures hold over {MAX_BURSTS:,} bursts; merge fewer")
+            yield part.measurements, Labels((part.utc_ns - self.start_ns) * 1e-9, part.tag)
+        if not count:
+            raise CirlocError(self._nothing())
+
+    def _nothing(self) -> str:
+        tags = self._captures.tags
+        if self._tag is not None and not tags[self._tag]:
+            seen = ", ".join(str(tag) for tag, _ in tags.most_common(20)) or "none"
+            return f"the captures hold no window of tag {self._tag}; their tags are: {seen}"
+        if self.untimed:
+            return "the radio's clock does not keep step with UTC; check the site's tick_rate_hz"
+        return "no burst is in 3 receivers' captures: were they made together, on a common clock?"
+
+    def _draw(self, part: Captured) -> None:
+        """Each burst gets a random key, and those with the lowest keys stay."""
+        for tag in self._places.keys() & set(np.unique(part.tag).tolist()):
+            rows = np.flatnonzero(part.tag == tag)
+            keys = self._random.random(len(rows))
+            old_keys, old = self._sample.get(tag, (keys[:0], part.measurements[:0]))
+            better = keys < (old_keys[-1] if len(old_keys) == self._most else 1)
+            if better.any():
+                keys = np.append(old_keys, keys[better])
+                kept = np.argsort(keys)[: self._most]
+                both = Measurements.concatenate([old, part.measurements[rows[better]]])
+                self._sample[tag] = keys[kept], both[kept]
+
+    def reference(self) -> Reference | None:
+        for tag in self._places.keys() - self._sample.keys():
+            log.warning("the captures hold no burst of reference tag %d", tag)
+        if not self._sample:
+            return None
+        parts = {tag: windows for tag, (_, windows) in self._sample.items()}
+        places = [np.tile(self._places[tag], (len(each), 1)) for tag, each in parts.items()]
+        return Reference(Measurements.concatenate(list(parts.values())), np.concatenate(places))
+
+    def shares(self) -> dict[str, float]:
+        captures = self._captures
+        counts = list(zip(captures.site.names, captures.windows, captures.joined, strict=True))
+        for name, windows, joined in counts:
+            if not windows:
+                log.warning("there is nothing from receiver %r", name)
+            elif joined < windows / 2:
+                log.warning("most windows of receiver %r match no other's: check its clock", name)
+        for reason, count in captures.bad_datagrams.items():
+            log.warning("left out %d datagrams with a wrong %s", count, reason)
+        return {name: int(joined) / self._bursts for name, _, joined in counts}
