@@ -11,9 +11,6 @@ from dataclasses import dataclass
 
 from cirloc_training.centralized.image import ImageKind
 
-MARKER = "centralized.json"
-"""The manifest in the folder of such a model."""
-
 Block = tuple[str, *tuple[int, ...]]
 
 

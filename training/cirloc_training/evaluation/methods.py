@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.bundle import MANIFEST, Bundle, Manifest
 from cirloc_shared.columns import Fixes
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import calibrate
-from cirloc_training.centralized.table import MARKER
+from cirloc_training.card import CARD, is_model
 from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, levenberg_marquardt
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
 from cirloc_training.locate import Chain
@@ -43,11 +43,16 @@ class Method:
 
 def load(path: Path) -> Method:
     """A bundle or a model folder."""
-    if (path / MARKER).is_file():
-        from cirloc_training.centralized.model import Centralized  # needs TensorFlow
+    if is_model(path):
+        from cirloc_training.model import Model  # only a model needs TensorFlow
 
-        network = Centralized.read(path)
-        return _single(str(path), network.manifest, network)
+        model = Model.read(path)
+        return _single(str(path), model.manifest, model)
+    if not (path / MANIFEST).is_file():
+        raise CirlocError(
+            f"{path} is neither a model nor a bundle: it is no folder with {CARD} or {MANIFEST}. "
+            "Give models and bundles first, and one recording last"
+        )
     chain = Chain(Bundle.read(path))
     return _single(str(path), chain.manifest, chain)
 
