@@ -173,9 +173,9 @@ class Chunk:
             values = pc.cast(pc.if_else(numeric, cells, "inf"), pa.float64())
         numbers: NDArray[np.float64] = np.where(_mask(missing), np.nan, values.to_numpy(False))
         mark = f"with {self.table.decimal_mark!r} as its decimal mark and no digit groups"
-        self._require(~np.isinf(numbers), columns, f"is not a number {mark}")
-        self._require(gaps | ~np.isnan(numbers), columns, "is missing a number")
-        self._require(~(np.abs(numbers) > limit), columns, f"is beyond {limit:g}")
+        self.require(~np.isinf(numbers), columns, f"is not a number {mark}")
+        self.require(gaps | ~np.isnan(numbers), columns, "is missing a number")
+        self.require(~(np.abs(numbers) > limit), columns, f"is beyond {limit:g}")
         return numbers.reshape(len(columns), -1).T
 
     def integers(self, column: str) -> NDArray[np.int64]:
@@ -187,14 +187,14 @@ class Chunk:
             zeros = re.escape(self.table.decimal_mark) + "0*$"
             cells = pc.replace_substring_regex(cells, rf"^\+|{zeros}", "")
             whole = pc.match_substring_regex(cells, r"^(-?\d{1,30}|0[xX][[:xdigit:]]{1,16})$")
-            self._require(_mask(whole), [column], "is not a whole number with all its digits")
+            self.require(_mask(whole), [column], "is not a whole number with all its digits")
             exact = [int(cell, 16 if "x" in cell.lower() else 10) for cell in cells.to_pylist()]
             fits = np.array([-(2**63) <= value < 2**63 for value in exact])
-            self._require(fits, [column], "does not fit a signed 64-bit integer")
+            self.require(fits, [column], "does not fit a signed 64-bit integer")
             return np.array(exact, np.int64)
         return np.array(values, np.int64)
 
-    def _require(self, good: NDArray[np.bool_], columns: Sequence[str], problem: str) -> None:
+    def require(self, good: NDArray[np.bool_], columns: Sequence[str], problem: str) -> None:
         if not good.all():
             row, column = np.argwhere(~good.reshape(len(columns), -1).T)[0]
             raise self.error(row, columns[column], problem)

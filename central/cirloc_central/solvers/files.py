@@ -2,18 +2,21 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cirloc_central.solvers.solver import MAX_ANCHORS, MAX_METRES, Solver
 from cirloc_shared.columns import REFUSALS
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.tables import Table, key, write_table
+
+_NUMERIC = r"^[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$"
 
 
 def read_anchors(path: Path) -> dict[str, NDArray[np.float64]]:
@@ -36,25 +39,22 @@ def solve_files(
     force: bool = False,
 ) -> Counter[str]:
     """Write a row for each epoch, and count them by their reason; a located one has none."""
-    places = {key(name): (name, place) for name, place in read_anchors(anchors).items()}
+    known = read_anchors(anchors)
+    places = {key(name): place for name, place in known.items()}
     table = Table(ranges, [], ["epoch", *places])
-    names = [name for name in table.columns if key(name) != "epoch"]
-    for name in names:
-        if key(name) not in places:
-            near = difflib.get_close_matches(key(name), ["epoch", *places], 1)
-            hint = f"; did you mean {places.get(near[0], near)[0]!r}?" if near else ""
-            raise CirlocError(
-                f"{ranges}, row {table.header_row}, column {name!r:.80}: "
-                f"{anchors} has no such anchor{hint}"
-            )
+    names = [name for name in table.columns if key(name) in places]
+    others = [name for name in table.columns if key(name) not in ("epoch", *places)]
     if not names:
-        raise CirlocError(f"{ranges} has no column that is named after an anchor of {anchors}")
-    anchors_m = np.array([places[key(name)][1] for name in names])
+        raise _unknown(table, (table.columns or ("",))[-1], anchors, known)
+    anchors_m = np.array([places[key(name)] for name in names])
     z_is = pa.array(["estimated" if height_m is None else "assumed", ""])
     counts = np.zeros(len(REFUSALS), np.int64)
 
     def chunks() -> Iterator[dict[str, Any]]:
         for chunk in table.chunks():
+            for name in others:  # remarks do no harm, but numbers may be a misspelt anchor's
+                if pc.any(pc.match_substring_regex(chunk.text(name), _NUMERIC)).as_py():
+                    raise _unknown(table, name, anchors, known)
             found = solver(anchors_m, chunk.numbers(names, gaps=True, limit=MAX_METRES), height_m)
             numbered = counts.sum() + np.arange(len(chunk))
             counts[:] += np.bincount(found.refusal, minlength=len(REFUSALS))
@@ -71,3 +71,12 @@ def solve_files(
 
     write_table(out, chunks(), force)
     return +Counter(dict(zip(REFUSALS, counts.tolist(), strict=True)))
+
+
+def _unknown(table: Table, column: str, anchors: Path, known: Iterable[str]) -> CirlocError:
+    near = difflib.get_close_matches(column, ["epoch", *known], 1)
+    hint = f"did you mean {near[0]!r}?" if near else "the only other column of numbers is 'epoch'"
+    return CirlocError(
+        f"{table.path}, row {table.header_row}, column {column!r:.80}: "
+        f"{anchors} has no such anchor; {hint}"
+    )

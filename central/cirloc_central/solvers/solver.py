@@ -77,8 +77,9 @@ class Solver:
             places = anchors[rows] if anchors.ndim == 3 else anchors
             epochs = Epochs.of(places, ranges[rows], height[rows], width)
             point, radius = self._fit(epochs, width)
-            position[rows] = epochs.metres(np.clip(point, *epochs.bounds()))
-            radius_m[rows] = radius * epochs.spread_m
+            bounded = np.clip(point, *epochs.bounds())
+            position[rows] = epochs.metres(bounded)
+            radius_m[rows] = (radius + np.hypot(*(point - bounded)[:, :2].T)) * epochs.spread_m
             hopeless = epochs.in_line() | ~np.isfinite(point.sum(axis=1) + radius)
             refusal[rows[hopeless]] = HOPELESS_GEOMETRY
         position[:, 2] = np.where(np.isnan(height), position[:, 2], height)

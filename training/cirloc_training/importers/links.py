@@ -1,0 +1,137 @@
+"""From a row for each burst and receiver, in any order, to a recording."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.columns import Cir, Columns
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import (
+    CHUNK_TAPS,
+    MAX_REFERENCE_TAPS,
+    Labels,
+    Measurements,
+    Reference,
+    write_recording,
+)
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import GATE_S, unwrap
+
+MAX_LINKS = 20_000_000
+METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class Links(Columns):
+    """All but the taps of each row of the source."""
+
+    row: Indices  # [link], as errors name it
+    burst: Indices  # [link], the source's id
+    tag: Indices  # [link]
+    receiver: Indices  # [link], an index into the site's
+    window_start: Indices  # [link], hardware ticks
+    time_s: NDArray[np.float64]  # [link]
+    position: NDArray[np.float64]  # [link, 3] in metres, or [link, 0] without labels
+    segment: Indices  # [link, 1], or [link, 0] without segments
+
+
+def write_links(
+    source: Path, links: Links, taps: Callable[[slice], Cir], site: Site, out: Path, force: bool
+) -> int:
+    """Write the bursts in order of time, and return their number.
+
+    `taps` reads [link, tap, 2] for a slice of `links`. Reference tags' bursts are set apart.
+    """
+    table = _group(source, links, site)
+    first = table.max(axis=1)
+    _check_clock(source, links, table, site)
+    order = np.argsort(links.time_s[first], kind="stable")
+    table, first = table[order], first[order]
+    places = {tag.id: tag.position for tag in site.reference_tags}
+    fixed = np.isin(links.tag[first], list(places))
+    burst_taps, reference = len(site.names) * site.radio.taps, None
+
+    def measurements(part: Indices) -> Measurements:
+        heard = part >= 0
+        found = _gather(taps, part[heard])
+        cir = np.zeros((*part.shape, *found.shape[1:]), found.dtype)
+        cir[heard] = found
+        return Measurements(cir, links.window_start[part] * heard, heard)
+
+    if fixed.any():
+        sample = np.random.default_rng(0).permutation(np.flatnonzero(fixed))
+        sample = np.sort(sample[: max(1, MAX_REFERENCE_TAPS // 2 // burst_taps)])
+        position = np.array([places[tag] for tag in links.tag[first[sample]].tolist()])
+        reference = Reference(measurements(table[sample]), position)
+    # The reference tags alone are enough for a survey-free bundle.
+    kept = np.flatnonzero(~fixed | fixed.all())
+    labelled = links.position.shape[1] and not fixed.all()
+
+    def chunks() -> Iterator[tuple[Measurements, Labels]]:
+        step = max(1, CHUNK_TAPS // burst_taps)
+        for start in range(0, len(kept), step):
+            part = kept[start : start + step]
+            own = links[first[part]]
+            labels = Labels(
+                own.time_s - links.time_s[first[0]],
+                own.tag.astype(np.uint32),
+                own.position if labelled else None,
+                own.segment[:, 0] if own.segment.shape[1] else None,
+            )
+            yield measurements(table[part]), labels
+
+    return write_recording(out, site, chunks(), reference, force)
+
+
+def _group(source: Path, links: Links, site: Site) -> Indices:
+    """[burst, receiver]: the index of each link, or -1.
+
+    A burst is the links with one tag and burst id. If ids come round again, as a counter's do,
+    it is a run of them among the tag's rows.
+    """
+    for keys in ((links.burst, links.tag), (links.tag,)):
+        order = np.lexsort(keys)
+        new = (np.diff(links.burst[order]) != 0) | (np.diff(links.tag[order]) != 0)
+        burst = np.cumsum(np.append(0, new))
+        if (burst[-1] + 1) * 2 > len(links):
+            raise CirlocError(
+                f"{source}: its {len(links):,} rows form {burst[-1] + 1:,} bursts, too few rows "
+                "for each; a burst's rows must share its id, and be adjacent if ids repeat"
+            )
+        table = np.full((burst[-1] + 1, len(site.names)), -1)
+        table[burst, links.receiver[order]] = order
+        twice = order[table[burst, links.receiver[order]] != order]
+        if not len(twice):
+            return table
+    raise CirlocError(
+        f"{source}, row {links.row[twice[0]]}: burst {links.burst[twice[0]]} has receiver "
+        f"{site.names[links.receiver[twice[0]]]!r} more than once"
+    )
+
+
+def _check_clock(source: Path, links: Links, table: Indices, site: Site) -> None:
+    start, first = links.window_start, table.max(axis=1)
+    for column in table.T:
+        ticks = unwrap(start[column] - start[first], 0, min(site.radio.counter_bits, 62))
+        apart_s = np.abs(ticks) * (column >= 0) / site.radio.tick_rate_hz
+        if (apart_s > GATE_S).any():
+            burst = np.argmax(apart_s > GATE_S)
+            raise CirlocError(
+                f"{source}, rows {links.row[column[burst]]} and {links.row[first[burst]]}: windows "
+                f"of one burst start {apart_s[burst]:.3g} s apart, over {GATE_S:g} s; check the "
+                "unit of the times, and that the receivers share a clock"
+            )
+
+
+def _gather(taps: Callable[[slice], Cir], indices: Indices) -> NDArray[Any]:
+    """Read links that lie close together in one go, whatever order they are wanted in."""
+    order = np.argsort(indices)
+    runs = np.split(indices[order], np.flatnonzero(np.diff(indices[order]) > 8) + 1)
+    found = np.concatenate([taps(slice(run[0], run[-1] + 1))[run - run[0]] for run in runs])
+    return found[np.argsort(order)]
