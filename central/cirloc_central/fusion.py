@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.bundle import HEAD, Bundle
+from cirloc_shared.bundle import HEAD, Bundle, Manifest
 from cirloc_shared.columns import LOCATED, TOO_FEW, UNLIKE_SURVEY, Bursts, Fixes
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.litert import Runner
@@ -15,25 +15,42 @@ from cirloc_shared.timebase import TimeBase
 class NetworkHead:
     """A trained head.
 
-    In: `latents` [burst, receiver, latent], `range_m` and `heard` [burst, receiver], all float32
-    and zero where not heard. Out: `position` [burst, 3] and `radius_m` [burst].
+    In: `range_m` and `heard` [burst, receiver], and any `latents` [burst, receiver, latent], all
+    float32 and zero where not heard. Out: `position` [burst, 3] and `radius_m` [burst].
     """
 
     def __init__(self, bundle: Bundle) -> None:
         manifest = self._manifest = bundle.manifest
-        entries = [manifest.encoders[name] for name in manifest.site.names]
-        self._scale = np.array([[entry.scale] for entry in entries], np.float32)
-        self._zero = np.array([[entry.zero_point] for entry in entries], np.float32)
+        entries = [manifest.encoders[name] for name in manifest.site.names if manifest.latents]
+        # Whole rows, since numpy is slow to broadcast along a short last axis.
+        self._scale = np.float32([[entry.scale] * manifest.latents for entry in entries])
+        self._zero = np.float32([[entry.zero_point] * manifest.latents for entry in entries])
         self._run = Runner(bundle.file(HEAD), HEAD)
 
     def __call__(self, bursts: Bursts, range_m: NDArray[np.float32]) -> Fixes:
-        heard = bursts.heard.astype(np.float32)
-        latents = (bursts.latents - self._zero) * (self._scale * heard[..., None])
-        out = self._run(latents=latents, range_m=range_m, heard=heard)
-        position, radius_m = out["position"], out["radius_m"]
-        trusted = radius_m <= (self._manifest.max_radius_m or np.inf)
-        trusted &= np.isfinite(position).all(axis=1)
-        return Fixes(position, radius_m, np.where(trusted, LOCATED, UNLIKE_SURVEY).astype(np.uint8))
+        inputs = {"range_m": range_m, "heard": bursts.heard.astype(np.float32)}
+        if self._manifest.latents:
+            inputs["latents"] = (bursts.latents - self._zero) * self._scale
+            inputs["latents"][~bursts.heard] = 0
+        out = self._run(**inputs)
+        return judged(self._manifest, out["position"], out["radius_m"])
+
+
+def judged(
+    manifest: Manifest, position: NDArray[np.float32], radius_m: NDArray[np.float32]
+) -> Fixes:
+    """A network's output, refused where its error radius is over the model's limit."""
+    trusted = radius_m <= (manifest.max_radius_m or np.inf)
+    trusted &= np.isfinite(position.sum(axis=1))
+    return Fixes(position, radius_m, np.where(trusted, LOCATED, UNLIKE_SURVEY).astype(np.uint8))
+
+
+def refuse_too_few(manifest: Manifest, fixes: Fixes, heard: NDArray[np.bool_]) -> Fixes:
+    """Refuse the bursts that too few receivers heard, and blank all that are refused."""
+    fixes.refusal[heard.sum(axis=1) < manifest.min_receivers] = TOO_FEW
+    refused = ~fixes.located
+    fixes.position[refused] = fixes.radius_m[refused] = np.nan
+    return fixes
 
 
 class Fuser:
@@ -56,11 +73,7 @@ class Fuser:
     def __call__(self, bursts: Bursts, drift_s: NDArray[np.float64] | float = 0.0) -> Fixes:
         """Locate `bursts`. `drift_s` [receiver] is added to the bundle's timing offsets."""
         range_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s + drift_s)
-        fixes = self._head(bursts, range_m)
-        fixes.refusal[bursts.heard.sum(axis=1) < self.manifest.min_receivers] = TOO_FEW
-        refused = ~fixes.located
-        fixes.position[refused] = fixes.radius_m[refused] = np.nan
-        return fixes
+        return refuse_too_few(self.manifest, self._head(bursts, range_m), bursts.heard)
 
     def _check(self) -> None:
         test = self.manifest.test

@@ -29,6 +29,9 @@ class _Sized:
             self.interpreter.resize_tensor_input(tensor["index"], [size, *row])
         self.interpreter.allocate_tensors()
         self.inputs = {name: self.interpreter.tensor(t["index"]) for name, t in inputs.items()}
+        for view in self.inputs.values():
+            view()[...] = 0
+        self.interpreter.invoke()  # an output whose shape is computed has no memory until now
         self.outputs = {name: self.interpreter.tensor(t["index"]) for name, t in outputs.items()}
 
 

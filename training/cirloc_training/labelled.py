@@ -1,0 +1,71 @@
+"""The labelled recordings of one training run, and what they say of the site."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.recording import Labels, Measurements, Recording
+from cirloc_shared.site import Point
+from cirloc_training.card import Frame
+from cirloc_training.splits import Rows, Split, fingerprint, slices, split
+
+FLAT_M = 0.3
+"""A survey whose height varies by less than this gives a model that assumes z."""
+MAX_EXTENT_M = 10_000
+VALIDATION_SLICE_M, VALIDATION_SHARE = 1.0, 0.06
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    recordings: Sequence[Recording]
+    splits: Sequence[Split]
+
+    @classmethod
+    def of(cls, recordings: Sequence[Recording], holdout: str | None) -> "Labelled":
+        splits, names = [], [fingerprint(recording) for recording in recordings]
+        for i, recording in enumerate(recordings):
+            if names[i] in names[:i]:
+                raise CirlocError(f"{recording.path} is given twice, or is a copy of another")
+            recording.truth()
+            whole = split(recording, holdout, validation_share=0)
+            checks = slices(recording, whole.train, VALIDATION_SLICE_M, VALIDATION_SHARE)
+            splits.append(Split(np.setdiff1d(whole.train, checks), checks, whole.test))
+        return cls(recordings, splits)
+
+    def rows(self, *parts: str) -> list[Rows]:
+        """For each recording, the rows of these fields of `Split`."""
+        return [np.sort(np.concatenate([getattr(s, p) for p in parts])) for s in self.splits]
+
+    def chunks(self, rows: Sequence[Rows]) -> Iterator[tuple[Measurements, Labels]]:
+        for recording, own in zip(self.recordings, rows, strict=True):
+            labels = recording.labels
+            for at, bursts in recording.chunks(own):
+                yield bursts, Labels(labels.time_s[at], labels.tag[at], recording.truth()[at])
+
+    def extent(self) -> tuple[tuple[Point, Point], float | None, Frame]:
+        """The surveyed area's corners, its height unless that varies, and a frame around it."""
+        pairs = zip(self.recordings, self.rows("train", "validation"), strict=True)
+        position = np.concatenate([recording.truth()[rows] for recording, rows in pairs])
+        low, high = position.min(axis=0), position.max(axis=0)
+        if (high - low).max() > MAX_EXTENT_M:
+            raise CirlocError(
+                f"the positions span {(high - low).max():,.0f} m; are they in metres?"
+            )
+        z_low, z, z_high = np.percentile(position[:, 2], [1, 50, 99]).tolist()
+        size_m = max(float(position[:, :2].std(axis=0).max()), 1.0)
+        frame = Frame(_point(position.mean(axis=0)), size_m)
+        return (_point(low), _point(high)), z if z_high - z_low < FLAT_M else None, frame
+
+
+def thinned(rows: Sequence[Rows], most: int) -> list[Rows]:
+    """A random sample of about `most` of all the rows."""
+    rng, share = np.random.default_rng(0), most / max(1, sum(map(len, rows)))
+    return [own[rng.random(len(own)) < share] for own in rows]
+
+
+def _point(values: NDArray[np.float64]) -> Point:
+    x, y, z = values.tolist()
+    return x, y, z

@@ -1,0 +1,59 @@
+"""What `cirloc train` can be told, and each architecture's recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cirloc_shared.bundle import MAX_LATENTS
+from cirloc_shared.preparation import Preparation
+from cirloc_shared.schema import require
+from cirloc_shared.site import Site
+from cirloc_training.card import ARCHS
+from cirloc_training.centralized.table import DESIGNS
+
+DEFAULT_LATENTS = 8
+MIN_STEPS = 1500
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What is None comes from `start_from`'s model, else from the defaults."""
+
+    arch: str | None = None
+    latents: int | None = None
+    holdout: str | None = None  # as `--holdout` takes it, for every recording
+    site: Site | None = None  # by default, the first recording's
+    steps: int | None = None
+    minutes: float | None = None
+    seed: int = 0
+    start_from: Path | None = None  # a model to fine-tune
+    head_only: bool = False  # keep that model's encoders as they are
+
+    def __post_init__(self) -> None:
+        require(self.arch in (None, *ARCHS), "arch", f"must be one of {', '.join(ARCHS)}")
+        latents = self.latents or 0
+        require(0 <= latents <= MAX_LATENTS, "latents", f"must be from 0 to {MAX_LATENTS}")
+        require(self.steps is None or self.steps > 0, "steps", "must be 1 or more")
+        require(self.minutes is None or self.minutes > 0, "minutes", "must be above 0")
+        require(0 <= self.seed < 2**32, "seed", f"must be from 0 to {2**32 - 1}")
+        require(self.start_from or not self.head_only, "--head-only", "needs --from MODEL")
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    preparation: Preparation
+    batch: int
+    learning_rate: float
+    weight_decay: float
+    epochs: int
+    max_steps: int
+
+    def steps(self, bursts: int) -> int:
+        return min(max(self.epochs * bursts // self.batch, MIN_STEPS), self.max_steps)
+
+
+def recipe(arch: str, latents: int) -> Recipe:
+    if arch in DESIGNS:
+        return Recipe(Preparation("paper"), 50, DESIGNS[arch].learning_rate, 0.01, 100, 200_000)
+    if arch == "paper":
+        return Recipe(Preparation("paper"), 64, 2e-3, 0.1, 100, 30_000)
+    return Recipe(Preparation("first_path" if latents else "timing"), 64, 4e-3, 0.5, 100, 30_000)

@@ -1,0 +1,147 @@
+"""From labelled recordings to a model folder."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cirloc_shared.bundle import sha256
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.files import atomic, check_output
+from cirloc_shared.recording import Recording, write_recording
+from cirloc_training.augmentation import Augmenter
+from cirloc_training.card import CARD, SAMPLE, Card, read_card
+from cirloc_training.examples import ExampleFile, Examples, Exemplifier
+from cirloc_training.labelled import Labelled, thinned
+from cirloc_training.plan import plan
+from cirloc_training.settings import Settings, recipe
+from cirloc_training.splits import Rows
+
+if TYPE_CHECKING:
+    from cirloc_training.model import Model
+
+log = logging.getLogger(__name__)
+
+MIN_BURSTS = 20
+SAMPLE_TAPS = 4_000_000
+INT8_WINDOWS = 1024
+LEAST_MAX_RADIUS_M = 2.0
+
+
+def train(
+    paths: Sequence[Path | str],
+    out: Path | str,
+    settings: Settings | None = None,
+    encoder: Any = None,
+    force: bool = False,
+) -> "Model":
+    """Train a model on the recordings at `paths`, and write it to the folder `out`.
+
+    `encoder` replaces the built-in one. It is a function from the shape of a window's features,
+    (taps, channels), to a `keras.Model` that gives a vector of latents for each window.
+    The same call after an interruption goes on where that one stopped.
+    """
+    settings, out = settings or Settings(), Path(out)
+    check_output(out, force, CARD)
+    parent = read_card(settings.start_from) if settings.start_from else None
+    with ExitStack() as stack:
+        recordings = [stack.enter_context(Recording(paths[0], settings.site))]
+        recordings += [stack.enter_context(Recording(p, recordings[0].site)) for p in paths[1:]]
+        survey = Labelled.of(recordings, settings.holdout)
+        card = plan(survey, settings, parent)
+        beside = out.resolve()
+        beside.parent.mkdir(parents=True, exist_ok=True)
+        store = stack.enter_context(
+            closing(ExampleFile(Exemplifier(card.manifest).shape, beside.parent))
+        )
+        training = _fill(store, survey, survey.rows("train"), card)
+        validation = _fill(store, survey, survey.rows("validation"), card)
+        if len(training) < MIN_BURSTS or not len(validation):
+            raise CirlocError(
+                f"too few bursts: {len(training)} to train on and {len(validation)} to validate on "
+                f"have a signal at {card.manifest.min_receivers} receivers or more"
+            )
+        model = _build(card, settings, encoder, store[training[:: -(-len(training) // 512)]])
+        key = sha256(repr((model.card, replace(settings, site=None))).encode())[:8]
+        checkpoint = beside.with_name(f"{beside.name}.{key}.resume.npz")
+        _fit(model, settings, store, training, checkpoint)
+        _scale_radius(model, store[validation[:: -(-len(validation) // 4096)]])
+        with atomic(out, force, CARD) as draft:
+            model.write(draft)
+            most = SAMPLE_TAPS // (len(card.manifest.site.names) * card.manifest.site.radio.taps)
+            sample = survey.chunks(thinned(survey.rows("train", "validation"), max(most, 200)))
+            write_recording(draft / SAMPLE, card.manifest.site, sample)
+    checkpoint.unlink(missing_ok=True)
+    return model
+
+
+def _fill(store: ExampleFile, survey: Labelled, rows: Sequence[Rows], card: Card) -> Rows:
+    """Add those of `rows` that can be located to `store`, and return their rows there."""
+    start, exemplify = len(store), Exemplifier(card.manifest)
+    for bursts, labels in survey.chunks(rows):
+        examples = exemplify(bursts, labels.position)
+        store.append(examples[examples.heard.sum(axis=1) >= card.manifest.min_receivers])
+    return np.arange(start, len(store))
+
+
+def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "Model":
+    # TensorFlow takes seconds to load, so mistakes in the input are found first.
+    from cirloc_training.model import Model, Network  # isort: skip
+    import keras
+
+    from cirloc_training.networks.encoders import describe_trunk
+    from cirloc_training.transfer import inherit
+
+    keras.utils.set_random_seed(settings.seed)
+    if encoder is not None:
+        if settings.start_from or settings.latents is not None or not card.latents:
+            raise CirlocError("an encoder of your own sets the latents of a new, distributed model")
+        keras.backend.clear_session()  # else the layers' names, and so the card, differ each time
+        trunk = encoder(sample.features.shape[2:])
+        latents = trunk(keras.Input(sample.features.shape[2:])).shape[-1]
+        card = replace(card, latents=latents, encoder=describe_trunk(trunk))
+    windows = sample.features[sample.heard] if card.latents else np.empty(0)
+    windows = np.random.default_rng(0).permutation(windows)[:INT8_WINDOWS].astype(np.float32)
+    model = Model(card, Network(card), windows)
+    if encoder is not None:
+        model.network.encoders.trunk.set_weights(trunk.get_weights())
+    if settings.start_from:
+        inherit(model, Model.read(settings.start_from), settings.head_only)
+    return model
+
+
+def _fit(
+    model: "Model", settings: Settings, store: ExampleFile, rows: Rows, checkpoint: Path
+) -> None:
+    from cirloc_training.fit import Schedule, fit
+
+    card = model.card
+    how = recipe(card.manifest.arch, card.latents)
+    steps = settings.steps or how.steps(len(rows))
+    schedule = Schedule(steps, how.learning_rate, how.weight_decay, card.seed, settings.minutes)
+    augment = Augmenter(card, Exemplifier(card.manifest).shape, how.batch)
+
+    def batch(rng: np.random.Generator, progress: float) -> tuple[Any, None]:
+        return augment(store[rng.choice(rows, how.batch)], rng), None
+
+    log.info("training %s in %d-D on %s bursts", card.manifest.arch, card.dims, f"{len(rows):,}")
+    started = time.monotonic()
+    taken = fit(model.network, batch, schedule, checkpoint)
+    model.card = replace(card, steps=taken, planned_steps=steps, seconds=time.monotonic() - started)
+
+
+def _scale_radius(model: "Model", validation: Examples) -> None:
+    position, radius_m = model.estimate(validation)
+    error = np.hypot(*(position - validation.position)[:, :2].T)
+    scale = float(np.quantile(error / radius_m, 0.95))
+    model.network.radius_scale.assign(scale)
+    most = max(LEAST_MAX_RADIUS_M, 3 * scale * float(np.quantile(radius_m, 0.99)))
+    manifest = replace(
+        model.manifest, max_radius_m=most, accuracy_m={"validation": float(error.mean())}
+    )
+    model.card = replace(model.card, manifest=manifest)
