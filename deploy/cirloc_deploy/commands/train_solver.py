@@ -33,7 +33,10 @@ def command(
     as_json: bool,
 ) -> None:
     """Train a network for `cirloc solve --weights`, on simulated pseudo-ranges alone."""
-    from cirloc_training.irls.train import Recipe, train_solver
+    from cirloc_training.quiet import silenced
+
+    with silenced():
+        from cirloc_training.irls.train import Recipe, train_solver
 
     kept = (not no_attention, not no_observation_error, not no_environment_error)
     scores = train_solver(Recipe(method != METHODS[0], steps, blocks, seed, *kept), out, force)

@@ -19,6 +19,7 @@ from cirloc_shared.geometry import Array
 from cirloc_training.irls.network import IrlsNet
 from cirloc_training.irls.paper import PaperNet
 from cirloc_training.irls.simulation import Scenes, paper_scenes, wide_scenes
+from cirloc_training.quiet import silenced
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ def train_solver(recipe: Recipe, out: Path, force: bool = False) -> dict[str, di
     keras.utils.set_random_seed(recipe.seed)
     network = recipe.network()
     _fit(network, recipe)
-    content = export(network)
+    with silenced():
+        content = export(network)
     with atomic(out, force) as draft:
         draft.write_bytes(content)
     return validate(out, recipe.paper)
