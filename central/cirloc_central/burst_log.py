@@ -14,7 +14,7 @@ BLOCK = 4096
 
 class BurstLog:
     def __init__(self, gate: int) -> None:
-        self.forgotten = -FAR  # of the bursts before this time, nothing can be said
+        self.forgotten = -FAR  # of the bursts up to this time, nothing can be said
         self._gate = gate
         self._blocks: deque[tuple[NDArray[np.uint32], NDArray[np.int64]]] = deque()
         self._spans = np.empty((0, 2), np.int64)  # [block, 2]: first and last time
@@ -28,7 +28,7 @@ class BurstLog:
             tag, time = tag[BLOCK:], time[BLOCK:]
             if len(self._blocks) * BLOCK > MAX_BURSTS:
                 self._blocks.popleft()
-                self.forgotten = max(self.forgotten, int(self._spans[0, 0]))
+                self.forgotten = max(self.forgotten, int(self._spans[0, 1]))
                 self._spans = self._spans[1:]
         self._tag, self._time = tag, time
 

@@ -15,7 +15,6 @@ import grpc
 
 from cirloc_central import position_batches
 from cirloc_central.burst_log import BurstLog
-from cirloc_central.progress import JUMP_S
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
 from cirloc_shared import channels, schema, wire
@@ -158,10 +157,11 @@ class Subscription:
     def _fresh(self, positions: Positions, legend: pb.Legend) -> Positions:
         counter, utc_ns = int(positions.counter[-1]), int(positions.utc_ns[-1])
         base = TimeBase(0, legend.counter_bits, legend.counter_rate_hz, 1)
-        expected = self._seen[1].at(utc_ns) if self._seen else counter
-        ticks = unwrap(counter, expected, base.bits)
-        reset = abs(ticks - expected) > base.ticks(JUMP_S) and not positions.late[0]
-        seen = self._seen[0] if self._seen and not reset else BurstLog(base.ticks(GATE_S))
+        seen, clock = self._seen or (
+            BurstLog(base.ticks(GATE_S)),
+            RadioClock(base, counter, utc_ns),
+        )
+        ticks = clock.unwrap(counter, utc_ns)
         self._seen = seen, RadioClock(base, ticks, utc_ns)
         times = unwrap(positions.counter, ticks, base.bits)
         fresh = ~seen.holds(positions.tag, times)

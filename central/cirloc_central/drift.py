@@ -86,7 +86,14 @@ class Drift:
         self, change: NDArray[np.float64], error_m: NDArray[np.float64], now_s: float
     ) -> None:
         self._estimates.append(self.drift_m + change)
-        apply = np.abs(change) > np.maximum(DEAD_BAND_M, 4 * error_m)
+        # A large change is applied at once, and a small one when three updates in a row show it.
+        band_m, latest = (
+            np.maximum(DEAD_BAND_M, 3 * error_m),
+            list(self._estimates)[-3:] - self.drift_m,
+        )
+        large = np.abs(change) > 3 * band_m
+        lasting = ((latest > band_m).sum(axis=0) == 3) | ((latest < -band_m).sum(axis=0) == 3)
+        step_m = np.select([large, lasting], [change, latest.mean(axis=0)])
         if self._surveyed:
             steady = np.ptp(self._estimates, axis=0) < STEADY_M
             steady &= len(self._estimates) == STEADY_UPDATES
@@ -95,7 +102,7 @@ class Drift:
                 self._recalibrated_s[self._site.names[index]] = now_s
             suspect = (stepped & ~steady) | misplaced
             self.left_out = np.where(np.isnan(change), self.left_out, suspect)
-        self.drift_m = self.drift_m + np.where(apply & ~self.left_out, change, 0)
+        self.drift_m = self.drift_m + np.where(self.left_out, 0, step_m)
 
     def alarms(self, now_s: float) -> Iterator[Alarm]:
         for tag in self.tags[self._moved]:

@@ -16,7 +16,8 @@ from cirloc_shared.timebase import LIGHT_M_PER_S
 
 log = logging.getLogger(__name__)
 
-QUIET_START_S = 5.0
+PERSISTING_S = 3.0
+"""A receiver raises an alarm once it has been in trouble for so long."""
 REFUSAL_S = 10.0
 DECAY = 0.7  # of the rates, at each update
 
@@ -32,7 +33,8 @@ _TROUBLE = {
 class Monitor:
     def __init__(self, engine: Engine, ingest: Ingest, access: Access) -> None:
         self._engine, self._ingest, self._access = engine, ingest, access
-        self._started_s = self._updated_s = time.monotonic()
+        self._updated_s = time.monotonic()
+        self._last_ok_s: dict[str, float] = {}
         self._counts, self._rates = Counter[str | None](), dict[str | None, float]()
         self._latency_ms = 0.0
         self._raised: set[Alarm] = set()
@@ -104,8 +106,9 @@ class Monitor:
         pipeline, now_s = self._engine.current, time.monotonic()
         for name in pipeline.names:
             state = self._state(name)
-            starting = state in ("offline", "silent") and now_s < self._started_s + QUIET_START_S
-            if state != "ok" and not starting:
+            if state == "ok":
+                self._last_ok_s[name] = now_s
+            elif now_s > self._last_ok_s.setdefault(name, now_s) + PERSISTING_S:
                 yield Alarm(state, name, f"receiver {name} {_TROUBLE[state]}")
         for name, (when_s, problem) in self._ingest.refused.items():
             if now_s - when_s < REFUSAL_S:

@@ -73,8 +73,8 @@ async def serve(path: Path, options: Options) -> None:
         for output in _other_outputs(options, bundle.manifest, server):
             stack.callback(output.close)
             server.outputs.append(output)
-        if at := options.metrics:
-            stack.callback(MetricsServer(at.host, at.port, lambda: server.status).close)
+        if options.metrics:
+            stack.callback(MetricsServer(options.metrics, lambda: server.status).close)
         gc.freeze()  # a full collection over all that was imported would stall the fusion
         log.info("bundle %s is listening on %s", bundle.id, address)
         await server.run(grpc_server, stop)

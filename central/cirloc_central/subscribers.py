@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import grpc
 import numpy as np
@@ -15,7 +15,6 @@ from cirloc_shared import schema
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.site import MAX_TAG_ID, Site
 from cirloc_shared.status import ServerStatus
 from cirloc_shared.tag_table import MAX_TAGS
 
@@ -73,7 +72,8 @@ class Subscribers:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
         described = self._bundle()
         try:
-            subscriber = _Subscriber(_tag_ids(request.tags, described.manifest.site), request.late)
+            ids = [described.manifest.site.tag_id(word) for word in request.tags]
+            subscriber = _Subscriber(np.unique(np.array(ids, np.uint32)), request.late)
         except CirlocError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         self.all.add(subscriber)
@@ -92,13 +92,3 @@ class Subscribers:
                     await context.write(batch)
         finally:
             self.all.discard(subscriber)
-
-
-def _tag_ids(words: Iterable[str], site: Site) -> NDArray[np.uint32]:
-    named = {tag.name: tag.id for tag in site.tags}
-    ids = []
-    for word in words:
-        if word not in named and not (word.isdecimal() and int(word[:11]) <= MAX_TAG_ID):
-            raise CirlocError(f"{word[:64]!r} is neither a tag's id nor a name in the site file")
-        ids.append(named[word] if word in named else int(word[:11]))
-    return np.unique(np.array(ids, np.uint32))

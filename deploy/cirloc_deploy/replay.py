@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cirloc_shared.address import Address
 from cirloc_shared.columns import Columns, Windows
-from cirloc_shared.datagram import Codec
+from cirloc_shared.datagram import ETHERNET_BYTES, Codec
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import GATE_S, TimeBase, unwrap
@@ -88,7 +88,10 @@ class Fpgas:
     Each burst is moved to its new time by whole ticks, which leaves its position as it was.
     """
 
-    def __init__(self, site: Site, targets: Mapping[str, Address]) -> None:
+    def __init__(
+        self, site: Site, targets: Mapping[str, Address], datagram_bytes: int = ETHERNET_BYTES
+    ) -> None:
+        self._datagram_bytes = datagram_bytes
         self._radio, self._codec = site.radio, Codec(site.radio.taps)
         self._targets = {site.index(name): to.resolve() for name, to in targets.items()}
         families = {family for family, _ in self._targets.values()}
@@ -148,6 +151,8 @@ class Fpgas:
         for receiver in self._targets:
             rows = heard[:, receiver]
             windows = Windows(take.tag[rows], start[rows, receiver], cir[rows, receiver])
-            datagrams = self._codec.pack(windows, self._sequence[receiver], watermark)
+            datagrams = self._codec.pack(
+                windows, self._sequence[receiver], watermark, self._datagram_bytes
+            )
             self._sequence[receiver] += len(datagrams)
             self.transmit(receiver, datagrams)

@@ -43,8 +43,7 @@ def serve(path: Path, options: Options) -> None:
     with ExitStack() as stack:
         source = stack.enter_context(closing(UdpSource(listen, site.radio.taps, fpga)))
         if options.metrics:
-            server = MetricsServer(options.metrics.host, options.metrics.port, agent.status)
-            stack.callback(server.close)
+            stack.enter_context(closing(MetricsServer(options.metrics, agent.status)))
         if options.capture:
             source.capture = stack.enter_context(closing(CaptureWriter(options.capture, name)))
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -144,13 +144,7 @@ class Uplink:
                 return
             self.outbox.restart()
             encoder = self._changeover.current
-            hello = pb.Hello(
-                protocol=wire.PROTOCOL,
-                encoder_id=encoder.id,
-                latents=encoder.manifest.latents,
-                latent_type=encoder.manifest.latent_type,
-                has_backlog=self.outbox.has_backlog,
-            )
+            hello = wire.hello(encoder.manifest, encoder.id, has_backlog=self.outbox.has_backlog)
         hello.MergeFrom(self._identity)
         yield pb.Up(hello=hello)
         while message := self._next(call):

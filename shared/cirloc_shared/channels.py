@@ -3,6 +3,7 @@
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -71,13 +72,14 @@ class Security:
         return [path.read_bytes() for path in paths]
 
 
-def open_channel(address: Address, security: Security) -> grpc.Channel:
+def open_channel(address: Address, security: Security, api: Any = grpc) -> Any:
+    """A channel of `api`, which is `grpc` or `grpc.aio`."""
     target = f"dns:///{address}"
     if pems := security.pems(address):
         authority, certificate, key = pems
         credentials = grpc.ssl_channel_credentials(authority, key, certificate)
-        return grpc.secure_channel(target, credentials, _BOTH + _CLIENT)
-    return grpc.insecure_channel(target, _BOTH + _CLIENT)
+        return api.secure_channel(target, credentials, _BOTH + _CLIENT)
+    return api.insecure_channel(target, _BOTH + _CLIENT)
 
 
 def open_server(address: Address, security: Security) -> tuple[grpc.aio.Server, Address]:

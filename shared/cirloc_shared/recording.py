@@ -150,7 +150,7 @@ class Recording:
         return Measurements(np.ascontiguousarray(cir), start.astype(np.int64), heard)
 
 
-def _dataset(group: Any, name: str, shape: tuple[int | None, ...], kinds: str) -> Any:
+def checked_dataset(group: Any, name: str, shape: tuple[int | None, ...], kinds: str) -> Any:
     key = f"{group.name}/{name}".lstrip("/")
     inside = isinstance(group.get(name, getlink=True), h5py.HardLink)
     require(inside, key, "this dataset is missing; `cirloc import` converts other layouts")
@@ -166,14 +166,14 @@ def _dataset(group: Any, name: str, shape: tuple[int | None, ...], kinds: str) -
 
 
 def _check_windows(group: Any, receivers: int | None, taps: int | None) -> tuple[int, int, int]:
-    shape = _dataset(group, "cir", (None, receivers, taps, 2), "if").shape
-    _dataset(group, "window_start", shape[:2], "iu")
-    _dataset(group, "heard", shape[:2], "biu")
+    shape = checked_dataset(group, "cir", (None, receivers, taps, 2), "if").shape
+    checked_dataset(group, "window_start", shape[:2], "iu")
+    checked_dataset(group, "heard", shape[:2], "biu")
     return shape[0], shape[1], shape[2]
 
 
 def _finite(group: Any, name: str, shape: tuple[int | None, ...], dtype: type) -> NDArray[Any]:
-    data = _dataset(group, name, shape, "iu" if dtype is np.int64 else "iuf")
+    data = checked_dataset(group, name, shape, "iu" if dtype is np.int64 else "iuf")
     values: NDArray[Any] = data[...].astype(dtype)
     bad = np.argwhere(~np.isfinite(values))
     if len(bad):

@@ -1,6 +1,7 @@
 """Records as packed columns in gRPC batches, and bundles as gRPC messages."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,12 @@ _TAG_AND_TIME_BYTES = 6
 
 def record_bytes(manifest: Manifest) -> int:
     return _TAG_AND_TIME_BYTES + manifest.latents * np.dtype(manifest.latent_type).itemsize
+
+
+def hello(manifest: Manifest, encoder_id: str, **fields: Any) -> pb.Hello:
+    """What opens the stream of an agent that encodes with `manifest`."""
+    latents: Any = {"latents": manifest.latents, "latent_type": manifest.latent_type}
+    return pb.Hello(protocol=PROTOCOL, encoder_id=encoder_id, **latents, **fields)
 
 
 def cut(records: Records, watermark: int) -> Iterator[tuple[Records, int]]:

@@ -1,0 +1,1 @@
+"""Measures real agent and server processes through their sockets, under load from this one."""

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from cirloc_edge.outbox import BACKLOG_WINDOW, Outbox
+from cirloc_shared.columns import Records
+
+MS = 1_000_000
+
+
+def records(count):
+    return Records(np.zeros(count, np.uint32), np.zeros(count, np.int64), np.zeros((count, 8)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nothing_is_lost_uncounted_whatever_the_link_does(seed):
+    rng = np.random.default_rng(seed)
+    outbox, sizes, acknowledged, last = Outbox(rng.choice([5000, 10**6])), [], {}, [0, 0]
+    in_flight = {}
+    for now in range(0, 2000 * MS, 4 * MS):
+        if now < 1000 * MS:
+            sizes.append(rng.integers(0, 200))
+            outbox.put("id", records(sizes[-1]), 0, now)
+            if rng.random() < 0.03:
+                outbox.restart()
+                in_flight, last = {}, [0, 0]
+            if 300 * MS < now < 700 * MS:
+                continue
+        while taken := outbox.take(now):
+            batch, backlog = taken
+            assert batch.sequence > last[backlog]
+            last[backlog], in_flight[batch.sequence] = batch.sequence, len(batch.records)
+        if rng.random() < 0.3 or now > 1900 * MS:
+            outbox.acknowledge(*last, last[1])
+            acknowledged |= in_flight
+        assert outbox.acknowledged + outbox.waiting + outbox.dropped.total() == sum(sizes)
+    assert outbox.waiting == 0
+    assert outbox.dropped or sum(acknowledged.values()) == sum(sizes)
+
+
+def test_live_batches_pass_the_backlog_which_is_sent_a_window_at_a_time():
+    outbox = Outbox(10**6)
+    for _ in range(100):
+        outbox.put("id", records(250), 0, 0)
+    outbox.restart()
+    outbox.put("id", records(1), 0, 0)
+    sent = [taken for now in range(100) if (taken := outbox.take(now * 4 * MS))]
+    assert [backlog for _, backlog in sent[:2]] == [False, True]
+    assert sum(len(batch.records) for batch, _ in sent) < BACKLOG_WINDOW + 250

@@ -1,0 +1,35 @@
+import socket
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from cirloc_edge.sources import UdpSource
+from cirloc_shared.address import Address
+from cirloc_shared.columns import Windows
+from cirloc_shared.datagram import Codec
+from cirloc_shared.errors import CirlocError
+
+ONE = Windows(np.ones(1, np.uint32), np.ones(1, np.int64), np.ones((1, 8, 2), np.int16))
+
+
+def send(source, sender, *sequences):
+    with socket.socket(type=socket.SOCK_DGRAM) as fpga:
+        fpga.bind((sender, 0))
+        for sequence in sequences:
+            fpga.sendto(Codec(8).pack(ONE, sequence, 5)[0], source.address.resolve()[1])
+
+
+def test_only_the_fpga_is_heard_and_gaps_are_counted_across_the_wrap():
+    with closing(UdpSource(Address("127.0.0.1", 0), 8, "127.0.0.2")) as source:
+        send(source, "127.0.0.3", 77)
+        send(source, "127.0.0.2", 2**32 - 2, 2**32 - 1, 3)
+        reading = source.read(1)
+        assert (len(reading.windows), reading.lost_datagrams) == (3, 3)
+        assert reading.bad_datagrams == {"address": 1}
+        assert source.read(0) is None
+
+
+def test_an_open_port_needs_the_address_of_the_fpga():
+    with pytest.raises(CirlocError, match="--fpga"):
+        UdpSource(Address("0.0.0.0", 0), 8)

@@ -1,0 +1,74 @@
+import socket
+import time
+
+import grpc
+import numpy as np
+import pytest
+
+from cirloc_central.client import Client
+from cirloc_deploy.bench.central import Load, locatable
+from cirloc_deploy.bench.meter import Meter
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_protos.cirloc_pb2_grpc import LocationsStub
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import Windows
+from cirloc_shared.datagram import MAX_BYTES, Codec
+from cirloc_shared.recording import Recording
+from tests.support import assert_books_balance
+
+pytestmark = pytest.mark.faults
+
+
+@pytest.fixture(scope="module")
+def load(bundle, recording):
+    loaded = Bundle.read(bundle)
+    with Recording(recording) as source:
+        pool = locatable(loaded, source)
+    return lambda rate_hz: Load(loaded, pool, rate_hz, 1000)
+
+
+def test_an_overloaded_server_sheds_and_counts(local, load):
+    capacity = load(200_000).measure(local.start_server(), 1).central_positions_per_cpu_s
+    server = local.start_server()
+    figures = load(2 * capacity).measure(server, 4)
+    (status,) = assert_books_balance(Client(server.address))
+    assert status.books.dropped["overload"] > 0
+    assert status.positions > 0.2 * 4 * capacity
+    assert figures.central_p99_ms < 1000
+    assert figures.central_rss_mb < 400
+
+
+def test_a_stuck_subscriber_delays_no_one(local, load):
+    server = local.start_server("--deadline-ms", 200)
+    with grpc.insecure_channel(str(server.address), [("grpc.http2.bdp_probe", 0)]) as channel:
+        stuck = LocationsStub(channel).Subscribe(pb.Subscription())
+        next(stuck)
+        figures = load(40_000).measure(server, 4)
+        skipped = Client(server.address).status()[0].unsent["subscribers"]
+        assert next(batch.missed for batch in stuck if batch.missed) == skipped
+    assert figures.central_lost <= 160
+    assert figures.central_p99_ms < 200
+
+
+def test_an_overloaded_agent_sheds_and_counts(local, recording):
+    client, agent = Client(local.start_server().address), local.start_agent("0")
+    target, codec = local.targets()["0"].resolve()[1], Codec(60)
+    with Recording(recording) as source:
+        cir = next(source.chunks())[1].cir[:250, 0]
+    windows = Windows(np.arange(250, dtype=np.uint32), np.zeros(250, np.int64), cir)
+    sent, end_s = 0, time.monotonic() + 3
+    with socket.socket(type=socket.SOCK_DGRAM) as fpga:
+        while time.monotonic() < end_s:
+            windows.window_start[:] = ticks = int(time.monotonic() * 101.875e6)
+            fpga.sendto(codec.pack(windows, sent, ticks, MAX_BYTES)[0], target)
+            sent += 1
+        rss_mb = Meter(agent).rss_mb()
+        time.sleep(0.5)  # with latency kept, all that was taken on has been sent by now
+        received = client.status()[0].books.received
+        fpga.sendto(codec.pack(windows[:0], sent, ticks)[0], target)
+    time.sleep(1.2)
+    (status,) = assert_books_balance(client)
+    health = status.receivers[0].agent
+    assert health.books.received + 250 * health.lost_datagrams == 250 * sent
+    assert 0 < received == status.books.received < 250 * sent / 2
+    assert rss_mb < 200

@@ -1,0 +1,46 @@
+import grpc
+import pytest
+
+from cirloc_central.client import Client
+from cirloc_deploy.certificates import issue
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_protos.cirloc_pb2_grpc import IngestStub
+from cirloc_shared import channels, wire
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.errors import CirlocError
+from tests.support import PATIENT, replay
+
+pytestmark = pytest.mark.faults
+
+
+def test_each_identity_can_do_its_own_job_and_no_other(local, recording, tmp_path):
+    tls, stranger, bundle = tmp_path / "tls", tmp_path / "stranger", Bundle.read(local.bundle)
+    issue(local.site, tls, subscribers=["erp"], admins=["ops"], days=20)
+    issue(local.site, stranger, subscribers=["erp"])
+    (stranger / "subscriber-erp" / "ca.pem").write_bytes((tls / "server" / "ca.pem").read_bytes())
+    address = local.start_server("--tls", tls / "server", *PATIENT).address
+    local.start_agent("0", "--tls", tls / "agent-1").logged("(needs a certificate for agent:0)")
+    for name in local.site.names:
+        local.start_agent(name, "--tls", tls / f"agent-{name}")
+    subscriber = Client(address, tls=tls / "subscriber-erp")
+
+    outcome, _ = replay(local, subscriber, recording)
+
+    assert outcome.positions.used.mean() > 0.9
+    alarms = {(alarm.kind, alarm.subject) for alarm in subscriber.status()[0].alarms}
+    assert {("certificate", "server"), ("certificate", "agent:3")} <= alarms
+    assert next(Client(address, tls=tls / "admin-ops").upgrade(bundle)).new_bundle_id == bundle.id
+    with pytest.raises(CirlocError, match="not for agent:1"):
+        Client(address, tls=tls / "agent-1").subscribe()
+    for change in (subscriber.upgrade(bundle), subscriber.rollback()):
+        with pytest.raises(CirlocError, match="for admin, not for subscriber:erp"):
+            next(change)
+    hello = pb.Up(hello=wire.hello(bundle.manifest, bundle.encoder_id, receiver="0"))
+    with (
+        channels.open_channel(address, channels.Security(tls / "subscriber-erp")) as channel,
+        pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"),
+    ):
+        next(IngestStub(channel).Stream(iter([hello])))
+    for outsider in (Client(address), Client(address, tls=stranger / "subscriber-erp")):
+        with pytest.raises(CirlocError, match="no server answers"):
+            outsider.status()
