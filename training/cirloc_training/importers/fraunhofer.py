@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cirloc_shared.columns import Cir
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import check_output
-from cirloc_shared.recording import _dataset
+from cirloc_shared.recording import checked_dataset
 from cirloc_shared.site import MAX_RECEIVERS, Radio, Receiver, Site
 from cirloc_training.importers.links import MAX_LINKS, METRES, Links, write_links
 
@@ -121,7 +121,7 @@ class _File:
                 f"it has {', '.join(self.names.values()):.200}"
             )
         try:
-            return _dataset(self._file, self.names[name], shape, "iuf")
+            return checked_dataset(self._file, self.names[name], shape, "iuf")
         except CirlocError as error:
             raise CirlocError(f"{self._path}: {error}") from error
 
