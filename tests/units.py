@@ -2,6 +2,10 @@
 
 import re
 import shlex
+import socket
+from contextlib import ExitStack
+
+import numpy as np
 
 
 def command_of(root, unit):
@@ -12,3 +16,19 @@ def command_of(root, unit):
     line = re.sub(r"(?<=[ =])/(etc|var/lib)/cirloc", lambda found: f"{root}{found[0]}", line)
     line = line.replace("${CREDENTIALS_DIRECTORY}", str(own)).replace("%%", "%").replace("$$", "$")
     return shlex.split(line), {"CREDENTIALS_DIRECTORY": str(own)}
+
+
+def free_ports(count):
+    """Consecutive, and below those that the kernel hands out by itself."""
+    for first in np.random.default_rng().integers(20_000, 32_000, 50).tolist():
+        try:
+            with ExitStack() as stack:
+                for port in range(first, first + count):
+                    stack.enter_context(socket.create_server(("127.0.0.1", port)))
+                    stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(
+                        ("127.0.0.1", port)
+                    )
+            return [f"127.0.0.1:{port}" for port in range(first, first + count)]
+        except OSError:
+            continue
+    raise AssertionError("no free ports")

@@ -10,11 +10,9 @@ global
     maxconn 6000
     # After a reload, the old process would keep its streams, and split a shard, for ever.
     hard-stop-after 1s
-    log stderr format short daemon notice
 
 defaults
     mode tcp
-    log global
     timeout connect 1s
     # gRPC pings every second, so only a dead stream is ever this quiet.
     timeout client 30s

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -31,7 +30,7 @@ from cirloc_training.simulator import Scene, Track, simulate
 from cirloc_training.simulator.scene import site_toml
 from tests.outputs import MANIFEST
 from tests.support import assert_books_balance
-from tests.units import command_of
+from tests.units import command_of, free_ports
 
 pytestmark = [
     pytest.mark.faults,
@@ -39,21 +38,6 @@ pytestmark = [
 ]
 SCENE = Scene(receiver_count=5, obstacles=(), track=Track(bursts=1000, tags=1))
 SHARDS, BACK_S = 3, 3.0
-
-
-def free_ports(count):
-    """Consecutive, and below those that the kernel hands out by itself."""
-    for first in np.random.default_rng().integers(20_000, 32_000, 50).tolist():
-        try:
-            with ExitStack() as stack:
-                for port in range(first, first + count):
-                    stack.enter_context(socket.create_server(("127.0.0.1", port)))
-                    stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(
-                        ("127.0.0.1", port)
-                    )
-            return [f"127.0.0.1:{port}" for port in range(first, first + count)]
-        except OSError:
-            continue
 
 
 class Plant:
@@ -150,9 +134,7 @@ def test_a_shard_is_back_within_seconds_of_a_kill_a_return_or_a_freeze(tmp_path,
         missing = np.isin(np.arange(len(outcome.row)), outcome.burst, invert=True)
         missing_s = outcome.due_s[missing & ((np.arange(len(missing)) + 1) % SHARDS == shard)]
         breaks += np.sum(np.diff(missing_s, prepend=-np.inf) > BACK_S / 2)
-        print(
-            f"shard {shard}: longest waits {np.sort(waits_s)[-4:].round(2)} s, {len(missing_s)} missing"
-        )
+        print(f"shard {shard}: waits {np.sort(waits_s)[-4:].round(2)} s, lost {len(missing_s)}")
     assert breaks <= subscription.gaps
     assert subscription.gaps >= (4 if secure else 2)
     assert np.mean(outcome.positions.used.all(axis=1)) > 0.85  # no shard stayed split

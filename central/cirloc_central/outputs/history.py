@@ -91,8 +91,9 @@ class History:
                     break
                 with pq.ParquetFile(path) as file:
                     table = file.read(["tag", "counter", "time"], use_threads=False)
-                tag, counter, utc = (table[key].to_numpy() for key in ("tag", "counter", "time"))
-                parts.append((tag, counter, utc.view(np.int64)))
+                columns = (table["tag"], table["counter"], table["time"].cast(pa.int64()))
+                tag, counter, utc = (np.from_dlpack(each.combine_chunks()) for each in columns)
+                parts.append((tag, counter, utc))
             except (OSError, KeyError, pa.ArrowException) as error:
                 log.warning("cannot read %s: %s", path, error)
         tag, counter, utc = (np.concatenate(column) for column in zip(*parts[::-1], strict=True))
@@ -186,7 +187,7 @@ def _table(parts: list[Positions]) -> Any:
         return dict(zip((prefix + axis for axis in "xyz"), column(key).T.copy(), strict=True))
 
     columns = {
-        "time": pa.array(column("utc_ns"), pa.timestamp("ns", "UTC")),
+        "time": column("utc_ns"),
         "tag": column("tag"),
         **axes("", "position"),
         "radius_m": column("radius_m"),
@@ -196,4 +197,14 @@ def _table(parts: list[Positions]) -> Any:
         "late": column("late"),
         "counter": column("counter"),
     }
-    return pa.table(columns, metadata={"cirloc_history_format": str(FORMAT)})
+    arrays = [_array(values) for values in columns.values()]
+    arrays[0] = arrays[0].view(pa.timestamp("ns", "UTC"))
+    metadata = {"cirloc_history_format": str(FORMAT)}
+    return pa.Table.from_arrays(arrays, list(columns), metadata=metadata)
+
+
+def _array(values: NDArray[Any]) -> Any:
+    """`pyarrow.array` would import pandas, if it is there, and stall the server as it does."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
