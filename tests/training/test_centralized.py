@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.signal import resample_poly
@@ -5,7 +7,11 @@ from scipy.signal import resample_poly
 from cirloc_shared.recording import Measurements
 from cirloc_training.centralized.image import correlation_image
 from cirloc_training.centralized.table import DESIGNS
-from cirloc_training.simulator import Scene
+from cirloc_training.evaluation.evaluate import evaluate
+from cirloc_training.settings import Settings
+from cirloc_training.simulator import Scene, Track, simulate
+from cirloc_training.train import train
+from tests.support import refusal
 
 RADIO = Scene().radio
 TAP_S = 1 / RADIO.sample_rate_hz
@@ -73,3 +79,14 @@ def test_network_has_the_papers_number_of_weights(name):
     weights = sum(np.prod(kernel.shape) for kernel in network.weights if kernel.ndim > 1)
     assert weights == pytest.approx(TABLE_3[name], abs=2e6 if name == "alexnet" else 0)
     assert network.output_shape == (None, 3 if name.startswith("g") else 1, 2)
+
+
+def test_smallnet_learns_and_cannot_be_split(tmp_path):
+    recording, model = tmp_path / "survey.h5", tmp_path / "model"
+    radio = replace(RADIO, taps=32)
+    simulate(Scene(radio=radio, receiver_count=4, track=Track(bursts=1500, segments=7)), recording)
+    train([recording], model, Settings("smallnet", holdout="random", steps=150))
+    evaluation = evaluate([model], recording, "random")
+    guess_m = np.linalg.norm(evaluation.truth - evaluation.truth.mean(axis=0), axis=1).mean()
+    assert evaluation.results[0].metrics.mae_m < guess_m / 2
+    assert "cannot be cut" in refusal("split-model", model, "--out", tmp_path / "bundle")

@@ -8,7 +8,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cirloc_shared.recording import Labels, Measurements, Reference, write_recording
+from cirloc_shared.recording import (
+    MAX_REFERENCE_TAPS,
+    Labels,
+    Measurements,
+    Reference,
+    write_recording,
+)
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.simulator.paths import Floats, Paths
 from cirloc_training.simulator.scene import CARRIER_HZ, Scene
@@ -63,7 +69,9 @@ class Simulator:
         places = np.array([tag.position for tag in self.site.reference_tags])
         if not len(places):
             return None
-        position = np.tile(places, (max(4, min(REFERENCE_BURSTS, 1000 // len(places))), 1))
+        fitting = MAX_REFERENCE_TAPS // (len(self.delay_s) * self.site.radio.taps)
+        each = min(REFERENCE_BURSTS, min(1000, fitting) // len(places))
+        position = np.tile(places, (max(1, each), 1))
         time_s = np.arange(len(position)) * 0.01
         return Reference(self.measure(position, time_s, REFERENCE_ECHO), position)
 
