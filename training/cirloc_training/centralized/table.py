@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from cirloc_training.centralized.image import ImageKind
 
-Block = tuple[str, *tuple[int, ...]]
+Block = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +21,13 @@ class Design:
     learning_rate: float = 1e-3
 
 
-_ROOT_END: tuple[Block, ...] = (("conv", 64, 1, 1), ("conv", 192, 3, 1), ("pool", 3))
+_ROOT_END = (("conv", 64, 1, 1), ("conv", 192, 3, 1), ("pool", 3))
 _ROOT = (("conv", 64, 7, 2), ("pool", 3), *_ROOT_END)
 _ROOT_RE = (("conv", 64, 3, 1), ("pool", 3), *_ROOT_END)
 _ROOT_RE_NOP = (("conv", 64, 3, 1), *_ROOT_END)
-_REGRESSOR: tuple[Block, ...] = (("conv", 128, 1, 1), ("dense", 1024))
-SIDE: tuple[Block, ...] = (("average",), *_REGRESSOR)
-_INCEPTIONS: tuple[Block, ...] = (
+_REGRESSOR = (("conv", 128, 1, 1), ("dense", 1024))
+SIDE = (("average",), *_REGRESSOR)
+_INCEPTIONS = (
     ("inception", 64, 96, 128, 16, 32, 32),
     ("inception", 128, 128, 192, 32, 96, 64),
     ("pool", 2),
@@ -42,8 +42,8 @@ _INCEPTIONS: tuple[Block, ...] = (
     ("inception", 256, 160, 320, 32, 128, 128),
     ("inception", 384, 192, 384, 48, 128, 128),
 )
-_WIDE: tuple[Block, ...] = (("dense", 4096), ("dense", 4096))
-_ALEXNET: tuple[Block, ...] = (
+_WIDE = (("dense", 4096), ("dense", 4096))
+_ALEXNET = (
     *(("conv", 96, 11, 1), ("pool", 3), ("conv", 256, 5, 1), ("pool", 3)),
     *(("conv", 384, 3, 1), ("conv", 384, 3, 1), ("conv", 256, 3, 1), ("pool", 3)),
 )

@@ -36,7 +36,7 @@ def inflection_taps(cir: Cir) -> NDArray[np.float32]:
     slope = np.diff(fine, axis=1)
     past_peak = np.logical_or.accumulate((slope < 0) & (fine[:, :-1] >= least), axis=1)
     steepest = np.where(past_peak, -np.inf, slope).argmax(axis=1)
-    return (first + (_FINE[steepest] + _FINE[steepest + 1]) / 2).astype(np.float32)
+    return np.asarray(first + (_FINE[steepest] + _FINE[steepest + 1]) / 2, np.float32)
 
 
 def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matrix) -> Matrix:
@@ -84,4 +84,5 @@ def _best_fit(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Mat
         position, least = np.where(better, trial, position), np.fmin(error, least)
         damping *= np.where(better, 1 / 3, 10)
     best = np.where(heard, least.reshape(bursts, count), np.inf).argmin(axis=1)
-    return position.reshape(bursts, count, 3)[np.arange(bursts), best]
+    chosen: Matrix = position[np.arange(bursts) * count + best]
+    return chosen

@@ -70,8 +70,8 @@ def kalman_filter(
     runs = Runs.of(tag, time_s, usable)
     longest = np.argsort(runs.start - runs.stop)
     start, length = runs.start[longest], (runs.stop - runs.start)[longest]
-    place = levenberg_marquardt(range_m[runs.order[start]], receivers, height_m).position
-    place = np.nan_to_num(place).astype(np.float64)
+    fixed = levenberg_marquardt(range_m[runs.order[start]], receivers, height_m).position
+    place = np.nan_to_num(fixed).astype(np.float64)
     place[:, :2] = place[:, :2].clip(receivers.min(axis=0)[:2], receivers.max(axis=0)[:2])
     state = np.pad(place[:, :dims], [(0, 0), (0, 2 * dims)])[..., None]
     covariance = np.tile(np.diag(np.repeat(START_SIGMAS, dims) ** 2), (len(start), 1, 1))

@@ -88,8 +88,7 @@ class Paths:
             self._reflection[i] = -(channel.metal_reflection, channel.wall_reflection)[i < _WALLS]
 
     def _height(self, points: Floats, face: NDArray[np.int64]) -> Floats:
-        normal = self._normal[face]
-        height: Floats = sum(points[..., a] * normal[..., a] for a in range(3)) - self._level[face]
+        height: Floats = np.einsum("...a,...a", points, self._normal[face]) - self._level[face]
         return height
 
     def _mirror(self, points: Floats, face: NDArray[np.int64]) -> Floats:
@@ -116,7 +115,7 @@ class Paths:
             near, far = (self._boxes.T[axis, :, :, None] - start[:, axis]) * pace[:, axis]
             enter = np.maximum(enter, np.minimum(near, far))
             leave = np.minimum(leave, np.maximum(near, far))
-        left: Floats = 10 ** (self._loss_db @ (leave - enter > 1e-3) / -20)
+        left: Floats = np.power(10, self._loss_db @ (leave - enter > 1e-3) / -20, dtype=np.float32)
         return left.reshape(shape)
 
     def _trace(self, *node: int) -> Floats:

@@ -72,7 +72,7 @@ class Simulator:
         fitting = MAX_REFERENCE_TAPS // (len(self.delay_s) * self.site.radio.taps)
         each = min(REFERENCE_BURSTS, min(1000, fitting) // len(places))
         position = np.tile(places, (max(1, each), 1))
-        time_s = np.arange(len(position)) * 0.01
+        time_s = np.arange(len(position), dtype=np.float64) / 100
         return Reference(self.measure(position, time_s, REFERENCE_ECHO), position)
 
     def measure(
