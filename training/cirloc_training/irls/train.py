@@ -92,7 +92,7 @@ def _batches(recipe: Recipe) -> Iterator[tuple[dict[str, Array], Array, Array]]:
 
 
 def _fit(network: IrlsNet | PaperNet, recipe: Recipe) -> None:
-    steps, weights = recipe.steps or (4000 if recipe.paper else 20_000), network.trainable_variables
+    steps, weights = recipe.steps or (3000 if recipe.paper else 20_000), network.trainable_variables
     rate = keras.optimizers.schedules.PolynomialDecay(LEARNING_RATE, steps, 0.0)
     optimizer = keras.optimizers.Muon(rate, weight_decay=0.02, global_clipnorm=1.0)
     optimizer.build(weights)
