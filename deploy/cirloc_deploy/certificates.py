@@ -164,7 +164,7 @@ def _draft(name: str, key: ec.EllipticCurvePrivateKey, end: datetime) -> x509.Ce
 
 def _sign_authority(key: ec.EllipticCurvePrivateKey, now: datetime) -> x509.Certificate:
     name = f"cirloc {x509.SubjectKeyIdentifier.from_public_key(key.public_key()).digest.hex()[:12]}"
-    signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     return (
         _draft(name, key, now + timedelta(AUTHORITY_DAYS))
         .issuer_name(x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]))

@@ -1,6 +1,7 @@
 import base64
 import http.client
 import shutil
+import socket
 import ssl
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -80,6 +81,14 @@ def test_other_origins_cannot_read_a_local_map(output):
     assert get(output, "/events", Host="elsewhere.invalid").status == 403
     assert get(output, "/events", Origin="http://elsewhere.invalid").status == 403
     assert get(output, "/static/../outputs/map.py").status in (403, 404)
+
+
+def test_idle_connections_are_limited(output, monkeypatch):
+    monkeypatch.setattr(live_map, "MAX_CONNECTIONS", 2)
+    with ExitStack() as stack:
+        address = ("127.0.0.1", output.address.port)
+        idle = [stack.enter_context(socket.create_connection(address, 10)) for _ in range(3)]
+        assert idle[-1].recv(1) == b""
 
 
 def test_tls_and_a_password(tmp_path):

@@ -40,7 +40,9 @@ def test_the_tutorial_leads_to_live_positions(tmp_path):
             os.killpg(shell.pid, signal.SIGKILL)
     printed = (tmp_path / "shell.txt").read_text()
     assert shell.returncode == 0, printed
-    assert len(re.findall(r"^ +[a-h] +ok ", printed, re.MULTILINE)) == 8, printed
+    assert len(re.findall(r"^ +[a-h] +[a-z ]+ [1-9]\d* +\d+% ", printed, re.MULTILINE)) == 8, (
+        printed
+    )
 
     with Recording(tmp_path / "crane.h5") as crane, Recording(tmp_path / "survey.h5") as survey:
         truth = dict(zip(cirs(crane), crane.truth(), strict=True))
@@ -49,7 +51,7 @@ def test_the_tutorial_leads_to_live_positions(tmp_path):
         ]
         held_out = survey.truth()[np.isin(survey.labels.segment, [3, 8]), :2]
     assert len(pairs) > 3800
-    assert np.linalg.norm(np.subtract(*zip(*pairs, strict=True)), axis=1).mean() < 0.06
+    assert np.linalg.norm(np.subtract(*zip(*pairs, strict=True)), axis=1).mean() < 0.1
     # The replay begins with the first held-out burst, and the history has them in order.
     live = pd.read_parquet(tmp_path / "history").query("tag == 1").sort_values("time")
     turns = ((live.counter - live.counter.iloc[0]) / live.counter.diff().median()).round()

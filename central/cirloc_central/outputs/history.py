@@ -47,6 +47,8 @@ class History:
         if max_bytes < MIN_BYTES:
             raise CirlocError(f"the history's size limit must be {MIN_BYTES // 10**6} MB or more")
         folder.mkdir(0o750, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise CirlocError(f"cannot write the history to {folder}")
         self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +59,9 @@ class History:
         self._sizes = {path: path.stat().st_size for path in sorted(folder.glob(_PATTERN))}
         self._bytes = sum(self._sizes.values())
         self._number = max((int(path.name.split("-")[1]) for path in self._sizes), default=0)
-        self._begin_file()
+        self._path: Path | None = None  # the file that still grows ...
+        self._rows: list[Any] = []  # ... and what it holds
+        self._rewritten = 0
         self._inbox = Inbox(MAX_WAITING)
         self._callbacks: deque[Callable[[], object]] = deque()
         self._refused = 0
@@ -81,7 +85,7 @@ class History:
         self, seconds: float
     ) -> tuple[NDArray[np.uint32], NDArray[np.int64], NDArray[np.int64]]:
         """Tag, counter and UTC (ns) of at least the rows of the last `seconds` of writing."""
-        parts = [(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.int64))]
+        parts: list[list[NDArray[Any]]] = [[np.empty(0, np.uint32), *np.empty((2, 0), np.int64)]]
         since_s = None
         for path in reversed(list(self._sizes)):
             try:
@@ -92,8 +96,7 @@ class History:
                 with pq.ParquetFile(path) as file:
                     table = file.read(["tag", "counter", "time"], use_threads=False)
                 columns = (table["tag"], table["counter"], table["time"].cast(pa.int64()))
-                tag, counter, utc = (np.from_dlpack(each.combine_chunks()) for each in columns)
-                parts.append((tag, counter, utc))
+                parts.append([np.from_dlpack(each.combine_chunks()) for each in columns])
             except (OSError, KeyError, pa.ArrowException) as error:
                 log.warning("cannot read %s: %s", path, error)
         tag, counter, utc = (np.concatenate(column) for column in zip(*parts[::-1], strict=True))
@@ -137,8 +140,7 @@ class History:
 
     def _write(self, rows: Any, file_rows: int) -> None:
         if self._path is None or not self._path.exists():  # someone may have archived it
-            self._begin_file()
-            self._number += 1
+            self._rows, self._rewritten, self._number = [], 0, self._number + 1
             now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
             self._path = self._folder / f"positions-{self._number:010}-{now}.parquet"
         table = pa.concat_tables([*self._rows, rows]).combine_chunks()
@@ -165,12 +167,7 @@ class History:
         self._sizes[self._path] = len(content)
         self._rows, self._rewritten = [table], self._rewritten + len(table)
         if len(table) >= file_rows or self._rewritten >= REWRITTEN_ROWS:
-            self._begin_file()
-
-    def _begin_file(self) -> None:
-        self._path: Path | None = None
-        self._rows: list[Any] = []
-        self._rewritten = 0
+            self._path, self._rows = None, []
 
     def _make_room(self, size: int) -> None:
         while self._bytes + size > self._max_bytes and len(self._sizes) > 1:

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 STATIC = Path(__file__).parent.parent / "static"
 MAX_VIEWERS = 32
+MAX_CONNECTIONS = 256
 MAX_TAGS = 2000
 MAX_WAITING = 100_000
 MIN_PASSWORD = 12
@@ -127,7 +128,7 @@ class LiveMap:
         await runner.setup()
         await web.SockSite(runner, listener, ssl_context=context).start()
         try:
-            await self._broadcast()
+            await self._broadcast(runner)
         finally:
             await runner.cleanup()
 
@@ -165,12 +166,15 @@ class LiveMap:
             self._viewers.remove(frames)
         return response
 
-    async def _broadcast(self) -> None:
+    async def _broadcast(self, runner: web.AppRunner) -> None:
         latest = Latest.empty()
         for count in itertools.count():
             await asyncio.sleep(PERIOD_S)
             if self._stop.is_set():
                 return
+            # Idle connections must not use up the files that the agents' streams need.
+            for excess in runner.server.connections[MAX_CONNECTIONS:] if runner.server else ():
+                excess.force_close()
             now_s = time.monotonic()
             if parts := self._inbox.take():
                 latest = latest.updated(parts, now_s)

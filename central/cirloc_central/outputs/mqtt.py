@@ -111,7 +111,8 @@ class Mqtt:
                 held = held.updated(parts, now_s)
             if not len(held) or self._site is None:
                 continue
-            quiet, quiet_until_s = (each[quiet_until_s > now_s] for each in (quiet, quiet_until_s))
+            still = quiet_until_s > now_s
+            quiet, quiet_until_s = quiet[still], quiet_until_s[still]
             rows = np.flatnonzero(~np.isin(held.tag, quiet))
             # With more tags than the cap allows, chance gives each its turn.
             rows = random.permutation(rows)[: round(MAX_MESSAGES_PER_S * PERIOD_S)]
@@ -176,7 +177,7 @@ def _client(
         raise CirlocError("an MQTT password needs a user's name: mqtts://USER@HOST")
     client = Client(CallbackAPIVersion.VERSION2)
     if parts.username:
-        password = password_file and read_password(password_file).decode(errors="replace")
+        password = read_password(password_file).decode(errors="replace") if password_file else None
         client.username_pw_set(unquote(parts.username), password)
     if tls:
         try:

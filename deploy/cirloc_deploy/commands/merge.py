@@ -15,7 +15,7 @@ POSITIVE = click.FloatRange(0, min_open=True)
 
 
 def _point(ctx: click.Context, param: click.Parameter, text: str) -> tuple[float, ...]:
-    point = tuple(click.FLOAT.convert(word, param, ctx) for word in text.split(","))
+    point = tuple(click.FLOAT(word, param, ctx) for word in text.split(","))
     if len(point) != 3:
         raise click.BadParameter("give X,Y,Z in metres, with points as decimal marks")
     return point

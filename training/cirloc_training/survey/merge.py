@@ -131,7 +131,8 @@ class _Sorter:
                 raise CirlocError("the captures change from int16 to float taps; merge each apart")
             if (count := count + len(part)) > MAX_BURSTS:
                 raise CirlocError(f"the captures hold over {MAX_BURSTS:,} bursts; merge fewer")
-            yield part.measurements, Labels((part.utc_ns - self.start_ns) * 1e-9, part.tag)
+            time_s = (part.utc_ns - self.start_ns).astype(np.float64) * 1e-9
+            yield part.measurements, Labels(time_s, part.tag)
         if not count:
             raise CirlocError(self._nothing())
 

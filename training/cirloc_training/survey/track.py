@@ -58,7 +58,7 @@ class Track:
         way_m = np.append(0, np.cumsum(np.nan_to_num(_steps_m(self.at(marks_s))) + 1e-9))
         count = max(MIN_SEGMENTS, round(way_m[-1] / SEGMENT_M))
         share = np.interp(time_s, marks_s, way_m) / way_m[-1]
-        return np.minimum(share * count, count - 1).astype(np.int64)
+        return np.asarray(np.minimum(share * count, count - 1), np.int64)
 
     @cached_property
     def speed_m_per_s(self) -> float:
@@ -153,4 +153,4 @@ def _times(chunk: Chunk, column: str, unit_s: float) -> Floats:
             f"{chunk.table.path}, column {column!r}: give seconds, or ISO 8601 such as "
             f"2031-05-17T09:30:00.250Z ({error})"
         ) from error
-    return np.asarray(stamps) * 1e-9
+    return np.asarray(stamps).astype(np.float64) * 1e-9
