@@ -20,6 +20,9 @@ class Encoder:
     def __init__(self, bundle: Bundle, receiver: str) -> None:
         manifest = self.manifest = bundle.manifest
         manifest.site.index(receiver)
+        # Once glibc has freed a large block, it stops handing smaller ones back to the kernel.
+        # Without this, page faults can triple the cost of preparation.
+        np.empty(4 << 20, np.uint8)
         self.id = bundle.encoder_id
         self._base = TimeBase.of(manifest.site.radio)
         self._prepare = Preparer(manifest.preparation, manifest.site.radio)

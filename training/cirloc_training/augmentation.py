@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared.preparation import LEAD_TAPS
+from cirloc_training.calibration import ranges_m
 from cirloc_training.card import Card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.examples import Examples
 
 LOST_SHARE = 0.1
-MISTIMED_SHARE = 0.05
+MISTIMED_SHARE = 0.1
 JITTER_M = 0.15
 _POOL = 4096
+_SPOILED = 4  # bursts of each kind in a batch
 
 
 class Augmenter:
@@ -25,7 +27,11 @@ class Augmenter:
             self._fading = _fading(rng, windows, shape[1])
 
     def __call__(self, examples: Examples, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
-        """The network's inputs for one step, with `truth`."""
+        """The network's inputs for one step, and what only training adds to them.
+
+        That is `truth`; `sound`, which is 0 for bursts that train the error radius alone;
+        `jitter_m`, which moves the rough position; and `fading`, which multiplies the features.
+        """
         inputs = examples.inputs() | {"truth": examples.position}
         if self._card.manifest.arch in DESIGNS:
             return inputs
@@ -38,6 +44,7 @@ class Augmenter:
         range_m = examples.range_m + rng.normal(size=(count, 1))
         mistimed = rng.random((count, receivers)) < MISTIMED_SHARE / receivers
         range_m += mistimed * rng.standard_cauchy((count, 1)).clip(-30, 30) * 3
+        self._spoil(inputs, range_m, rng)
         jitter_m = rng.normal(scale=JITTER_M, size=(count, 3)) * [1, 1, self._card.dims == 3]
         drawn = {"heard": heard, "range_m": range_m * heard, "jitter_m": jitter_m}
         if self._fading is not None:
@@ -45,6 +52,22 @@ class Augmenter:
             fading = self._fading[start : start + count * receivers]
             inputs["fading"] = fading.reshape(self._shape)
         return inputs | {name: values.astype(np.float32) for name, values in drawn.items()}
+
+    def _spoil(self, inputs: dict[str, Any], range_m: Any, rng: np.random.Generator) -> None:
+        """Make the first bursts unlike the survey, so that the error radius learns of such."""
+        features, truth = inputs["features"], inputs["truth"]
+        inputs["sound"] = (np.arange(len(truth)) >= 2 * _SPOILED).astype(np.float32)
+        size_m = np.exp(rng.uniform(-1, 2.5, (2, _SPOILED, 1)))
+        wild, moved = slice(_SPOILED), slice(_SPOILED, 2 * _SPOILED)
+        hit = rng.random(range_m[wild].shape) < rng.random((_SPOILED, 1))
+        range_m[wild] += hit * rng.normal(size=hit.shape) * size_m[0]
+        anchors = self._card.manifest.site.positions
+        if anchors is None:
+            features[moved] = features[-_SPOILED:]
+            return
+        range_m[moved] -= ranges_m(truth[moved], anchors)
+        truth[moved, :2] += rng.normal(size=(_SPOILED, 2)) * size_m[1]
+        range_m[moved] += ranges_m(truth[moved], anchors)
 
 
 def _fading(rng: np.random.Generator, windows: int, taps: int) -> NDArray[np.float32]:

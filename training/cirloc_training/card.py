@@ -34,6 +34,8 @@ class Card:
     manifest: Manifest  # all that a bundle takes over; it names no files yet
     latents: int
     frame: Frame
+    landmarks: tuple[tuple[float, float], ...] = ()  # x and y of some surveyed places
+    reach_m: float = 0.0  # all of the survey lies this close to a landmark
     encoder: str | None = None  # the Keras configuration of a user's encoder, as JSON
     steps: int = 0
     planned_steps: int = 0  # more than `steps` if the time ran out

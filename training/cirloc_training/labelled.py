@@ -14,6 +14,7 @@ from cirloc_training.splits import Rows, Split, fingerprint, slices, split
 
 FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
+LANDMARKS = 64
 MAX_EXTENT_M = 10_000
 VALIDATION_SLICE_M, VALIDATION_SHARE = 1.0, 0.06
 
@@ -45,10 +46,14 @@ class Labelled:
             for at, bursts in recording.chunks(own):
                 yield bursts, Labels(labels.time_s[at], labels.tag[at], recording.truth()[at])
 
+    def positions(self) -> NDArray[np.float64]:
+        """[burst, 3] of all that is not held out."""
+        pairs = zip(self.recordings, self.rows("train", "validation"), strict=True)
+        return np.concatenate([recording.truth()[rows] for recording, rows in pairs])
+
     def extent(self) -> tuple[tuple[Point, Point], float | None, Frame]:
         """The surveyed area's corners, its height unless that varies, and a frame around it."""
-        pairs = zip(self.recordings, self.rows("train", "validation"), strict=True)
-        position = np.concatenate([recording.truth()[rows] for recording, rows in pairs])
+        position = self.positions()
         low, high = position.min(axis=0), position.max(axis=0)
         if (high - low).max() > MAX_EXTENT_M:
             raise CirlocError(
@@ -58,6 +63,17 @@ class Labelled:
         size_m = max(float(position[:, :2].std(axis=0).max()), 1.0)
         frame = Frame(_point(position.mean(axis=0)), size_m)
         return (_point(low), _point(high)), z if z_high - z_low < FLAT_M else None, frame
+
+
+def landmarks(places: NDArray[np.float64]) -> tuple[tuple[tuple[float, float], ...], float]:
+    """A few of [place, 2] that are far apart, and how far a place can be from the nearest."""
+    places = np.unique(places.round(1), axis=0)
+    chosen, gap = [], np.full(len(places), np.inf)
+    while len(chosen) < LANDMARKS and gap.max() > 0:
+        x, y = places[gap.argmax()].tolist()
+        chosen.append((x, y))
+        gap = np.minimum(gap, np.hypot(*(places - (x, y)).T))
+    return tuple(chosen), float(gap.max())
 
 
 def thinned(rows: Sequence[Rows], most: int) -> list[Rows]:

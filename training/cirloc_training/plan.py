@@ -11,7 +11,7 @@ from cirloc_shared.site import Site
 from cirloc_training.calibration import calibrate
 from cirloc_training.card import Card
 from cirloc_training.centralized.table import DESIGNS
-from cirloc_training.labelled import Labelled
+from cirloc_training.labelled import Labelled, landmarks
 from cirloc_training.settings import DEFAULT_LATENTS, Settings, recipe
 from cirloc_training.splits import seen, trained_on
 
@@ -25,7 +25,9 @@ def plan(survey: Labelled, settings: Settings, parent: Card | None) -> Card:
     for recording, rows in zip(survey.recordings, survey.rows("train", "validation"), strict=True):
         history |= trained_on(recording, np.union1d(rows, np.flatnonzero(seen(recording, history))))
     calibration = calibrate(survey.recordings, survey.rows("train"))
+    places, reach_m = survey.positions()[:, :2], 0.0
     if parent and parent.manifest.area and same_site(parent.manifest.site, site):
+        places, reach_m = np.concatenate([places, parent.landmarks]), parent.reach_m
         corners = np.array([*area, *parent.manifest.area])
         area, frame = (tuple(corners.min(0).tolist()), tuple(corners.max(0).tolist())), parent.frame
         if parent.manifest.height_m is None:
@@ -35,7 +37,9 @@ def plan(survey: Labelled, settings: Settings, parent: Card | None) -> Card:
     preparation = recipe(arch, latents).preparation
     manifest = Manifest(site, arch, "none", preparation, calibration, area, height_m)
     encoder = parent.encoder if parent else None
-    return Card(replace(manifest, trained_on=history), latents, frame, encoder, seed=settings.seed)
+    marks, gap_m = landmarks(places)
+    manifest = replace(manifest, trained_on=history)
+    return Card(manifest, latents, frame, marks, gap_m + reach_m, encoder, seed=settings.seed)
 
 
 def unmoved(before: Site, after: Site) -> list[str]:

@@ -56,4 +56,4 @@ def recipe(arch: str, latents: int) -> Recipe:
         return Recipe(Preparation("paper"), 50, DESIGNS[arch].learning_rate, 0.01, 100, 200_000)
     if arch == "paper":
         return Recipe(Preparation("paper"), 64, 2e-3, 0.1, 100, 30_000)
-    return Recipe(Preparation("first_path" if latents else "timing"), 64, 4e-3, 0.5, 100, 30_000)
+    return Recipe(Preparation("first_path" if latents else "timing"), 128, 2.5e-3, 0.5, 100, 30_000)

@@ -30,6 +30,7 @@ def inherit(model: Model, parent: Model, head_only: bool) -> None:
 
     if same_site(before, after):
         copy(model.network.head, parent.network.head, kept)
+        copy(model.network.doubt, parent.network.doubt, kept)
     if model.network.encoders is not None:
         named = [name for name in after.names if name in before.names]
         copy(model.network.encoders, parent.network.encoders, named if head_only else kept)

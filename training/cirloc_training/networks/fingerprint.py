@@ -18,8 +18,8 @@ class Estimate:
     """What a head makes of its bursts. Positions are relative to the frame's centre."""
 
     position: Array  # [burst, 3]
-    spread_m: Array  # [burst], the error radius but for one factor
-    loss: Array | None  # where the truth was given
+    evidence: list[Array]  # each [burst] and positive; the first is about the error in metres
+    loss: Array | None  # [burst], where the truth was given
 
 
 class Regressor(keras.Layer):
@@ -48,8 +48,8 @@ class Regressor(keras.Layer):
 class FingerprintHead(keras.Layer):
     """Needs no coordinates of receivers.
 
-    The error radius is learned, and grows where the arrival times are not those that the survey
-    had at the estimated place. Nothing of that changes the position.
+    Its evidence is a learned guess at its own error, and how far the arrival times are from those
+    that the survey had at the estimated place. Nothing of that changes the position.
     """
 
     def __init__(self, card: Card) -> None:
@@ -71,10 +71,10 @@ class FingerprintHead(keras.Layer):
         weight = ops.exp(-2 * log_sigma) * heard
         squares = ops.square(centred(ops, misfit, weight, 0)) * weight
         surprise = ops.sum(squares, axis=0) / ops.maximum(ops.sum(heard, axis=0) - 1, 1)
-        spread_m = ops.exp(log_error) * (1 + surprise / 4)
+        evidence = [ops.exp(log_error), surprise, ops.max(squares, axis=0), ops.sum(heard, axis=0)]
         if truth is None:
-            return Estimate(position, spread_m, None)
+            return Estimate(position, evidence, None)
         error = distance_m(position, truth)
         laplace = log_error + ops.stop_gradient(error) * ops.exp(-log_error)
-        loss = ops.mean(error + 0.02 * laplace) + 0.05 * misfit_loss(misfit, log_sigma, heard)
-        return Estimate(position, spread_m, loss)
+        loss = error + 0.02 * laplace + 0.05 * misfit_loss(misfit, log_sigma, heard)
+        return Estimate(position, evidence, loss)

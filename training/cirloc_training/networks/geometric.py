@@ -76,7 +76,7 @@ class GeometricHead(keras.Layer):
         distance, slopes = self._linearize(start)
         weight = ops.exp(-2 * log_sigma) * heard
         misfit = centred(ops, range_m - distance, weight, 0)
-        weight = robust(weight, misfit * ops.rsqrt(1 + 0.1 * weight))
+        rough_weight = weight = robust(weight, misfit * ops.rsqrt(1 + 0.1 * weight))
         step = least_squares(ops, slopes, misfit, weight, [2.0] * self._dims, 0)
         rough = self._moved(start, step.move)
 
@@ -93,18 +93,23 @@ class GeometricHead(keras.Layer):
             left = centred(ops, misfit - _along(slopes, step.move), weight, 0)
             weight = robust(prior, left)
         position = self._moved(start, step.move)
-        surprise = ops.sum(left * left * weight, axis=0) / ops.maximum(ops.sum(heard, 0) - 3, 1)
-        spread_m = ops.sqrt(step.variance[0] * (0.3 + surprise))
-        spread_m += 0.1 * distance_m(position, guess)
+        count, squares = ops.sum(heard, axis=0), left * left
+        surprise = ops.sum(squares * weight, axis=0) / ops.maximum(count - self._dims - 1, 1)
+        evidence = [
+            ops.sqrt(step.variance[0] * (0.3 + surprise)),
+            *(surprise, count, ops.max(squares * prior, axis=0)),
+            *(ops.sum(each, axis=0) for each in (rough_weight, prior, weight)),
+            *(distance_m(a, b) for a, b in ((position, guess), (position, start), (rough, guess))),
+        ]
         if truth is None:
-            return Estimate(position, spread_m, None)
+            return Estimate(position, evidence, None)
 
         errors = 0.3 * (distance_m(guess, truth) + distance_m(rough, truth))
         misfit -= _along(slopes, _coordinates(truth - start))
         links = misfit_loss(range_m - self._linearize(truth)[0], log_sigma, heard)
         links += misfit_loss(misfit, fine_sigma, heard)
-        loss = ops.mean(errors + distance_m(position, truth)) + 0.15 * links
-        return Estimate(position, spread_m, loss)
+        loss = errors + distance_m(position, truth) + 0.1 * links
+        return Estimate(position, evidence, loss)
 
     def _linearize(self, position: Array) -> tuple[Array, list[Array]]:
         return linearize(ops, _coordinates(position), self._anchors, self._dims)

@@ -19,10 +19,10 @@ def robust(weight: Array, misfit: Array) -> Array:
 
 
 def misfit_loss(misfit: Array, log_sigma: Array, heard: Array) -> Array:
-    """The mean negative log-likelihood of [receiver, burst] misfits with a common offset.
+    """Each burst's mean negative log-likelihood of [receiver, burst] misfits.
 
-    Each is measured against the offset that the other receivers give. Otherwise one receiver could
-    claim all the weight, and fit perfectly.
+    Each is measured against the common offset that the other receivers give. Otherwise one receiver
+    could claim all the weight, and fit perfectly.
     """
     weight = ops.stop_gradient(ops.exp(-2 * log_sigma) * heard)
     misfit = centred(ops, misfit, weight, 0)
@@ -32,4 +32,4 @@ def misfit_loss(misfit: Array, log_sigma: Array, heard: Array) -> Array:
     misfit = misfit - (ops.sum(weighted, axis=0, keepdims=True) - weighted) / others
     variance = ops.exp(2 * log_sigma) + 1 / others
     tail = (FREEDOM + 1) * ops.log1p(misfit * misfit / (variance * FREEDOM))
-    return ops.mean(heard * (ops.log(variance) + tail)) / 2
+    return ops.mean(heard * (ops.log(variance) + tail), axis=0) / 2

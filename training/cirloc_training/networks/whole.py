@@ -15,9 +15,7 @@ from cirloc_training.networks.encoders import Encoders, default_trunk, paper_tru
 from cirloc_training.networks.fingerprint import Estimate, FingerprintHead
 from cirloc_training.networks.geometric import GeometricHead
 from cirloc_training.networks.losses import distance_m
-
-AREA_MARGIN_M = 0.5
-"""Further outside the surveyed area than this, the error radius grows metre for metre."""
+from cirloc_training.networks.radius import Doubt, outside_m, quantile_loss
 
 
 class CentralizedHead(keras.Layer):
@@ -33,21 +31,21 @@ class CentralizedHead(keras.Layer):
         positions = ops.pad(positions, [(0, 0), (0, 0), (0, 3 - self._dims)])
         loss = None
         if truth is not None:
-            errors = ops.mean(distance_m(positions, truth[:, None]), axis=0)
-            loss = errors[-1] + SIDE_WEIGHT * ops.sum(errors[:-1])
-        return Estimate(positions[:, -1], ops.ones_like(positions[:, 0, 0]), loss)
+            errors = distance_m(positions, truth[:, None])
+            loss = errors[:, -1] + SIDE_WEIGHT * ops.sum(errors[:, :-1], axis=1)
+        return Estimate(positions[:, -1], [], loss)
 
 
 class Network(keras.Model):
     """In: `Examples.inputs`. Out: `position` [burst, 3] and `radius_m` [burst].
 
-    Given `truth` [burst, 3] as well, it gives its loss instead.
+    Given `truth` [burst, 3] as well, it gives its loss instead; see `Augmenter`.
     """
 
     def __init__(self, card: Card) -> None:
         super().__init__(name="network")
         manifest, shape = card.manifest, Exemplifier(card.manifest).shape
-        self._centre, self._area = np.float32(card.frame.centre), np.float32(manifest.area)[:, :2]
+        self._card, self._centre = card, np.float32(card.frame.centre)
         self._surveyed = np.float32([1, 1, card.dims == 3])
         self.encoders = None
         if card.latents:
@@ -60,6 +58,7 @@ class Network(keras.Model):
             self.head = GeometricHead(card)
         else:
             self.head = FingerprintHead(card)
+        self.doubt = None if manifest.arch in DESIGNS else Doubt()
         self.radius_scale = self.add_weight((), "ones", trainable=False, name="radius_scale")
         self.built = True
         links = np.ones((2, shape[0]), np.float32)
@@ -72,15 +71,21 @@ class Network(keras.Model):
         if "truth" not in x:
             return self.fuse(x)
         truth = (x["truth"] - self._centre) * self._surveyed
-        return self.head.call(x, truth).loss
+        estimate = self.head.call(x, truth)
+        loss = estimate.loss * x.get("sound", 1.0)
+        if self.doubt is not None:
+            error_m = distance_m(estimate.position[:, :2], truth[:, :2])
+            loss += 0.1 * quantile_loss(self.doubt(ops.stack(estimate.evidence, 1)), error_m)
+        return ops.mean(loss)
 
     def fuse(self, x: dict[str, Any]) -> dict[str, Array]:
         """The head alone, on `latents`, `range_m` and `heard`."""
         estimate = self.head.call(x)
-        position = estimate.position + self._centre
-        low, high = self._area[0] - AREA_MARGIN_M, self._area[1] + AREA_MARGIN_M
-        outside_m = ops.sum(ops.relu(low - position[:, :2]) + ops.relu(position[:, :2] - high), 1)
-        return {"position": position, "radius_m": self.radius_scale * estimate.spread_m + outside_m}
+        radius_m = self.radius_scale
+        if self.doubt is not None:
+            radius_m = radius_m * ops.exp(self.doubt(ops.stack(estimate.evidence, 1)))
+        radius_m = radius_m + outside_m(self._card, estimate.position)
+        return {"position": estimate.position + self._centre, "radius_m": radius_m}
 
     def compute_loss(self, x: Any, y: Any, y_pred: Array, sample_weight: Any) -> Array:
         return ops.sum([y_pred, *self.losses])

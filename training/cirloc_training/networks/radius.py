@@ -1,0 +1,45 @@
+"""The error radius: learned from a head's evidence, and larger away from the survey."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from cirloc_shared.geometry import Array
+from cirloc_training.card import Card
+from cirloc_training.networks.layers import spread
+
+COVERAGE = 0.95
+MARGIN_M = 0.3
+"""Further from the survey than this, the error radius grows by OUTSIDE_RATE metres a metre."""
+OUTSIDE_RATE = 2.0
+
+
+class Doubt(keras.Layer):
+    """From a head's evidence to the logarithm of an error radius. It moves no position."""
+
+    def __init__(self) -> None:
+        super().__init__(name="doubt")
+        self.hidden = layers.Dense(32, "relu", kernel_initializer=spread(1.0))
+        self.last = layers.Dense(1, kernel_initializer=spread(0.1))
+
+    def call(self, evidence: Array) -> Array:
+        logs = ops.log(ops.stop_gradient(evidence) + 0.01)
+        return ops.clip(logs[:, 0] + self.last(self.hidden(logs / 2))[:, 0], -6, 6)
+
+
+def quantile_loss(log_radius: Array, error_m: Array) -> Array:
+    """Least where a share COVERAGE of the errors lie within the radius."""
+    excess = ops.log(ops.stop_gradient(error_m)) - log_radius
+    return ops.maximum(COVERAGE * excess, (COVERAGE - 1) * excess)
+
+
+def outside_m(card: Card, position: Array) -> Array:
+    """What is added to the radius of [burst, 3] positions that are relative to the frame."""
+    centre, xy = np.float32(card.frame.centre[:2]), position[:, :2]
+    low, high = np.float32(card.manifest.area)[:, :2] - centre
+    beyond = ops.max(ops.maximum(low - xy, xy - high), axis=1)
+    if card.landmarks:
+        x, y = (np.float32(card.landmarks) - centre).T
+        squares = ops.square(xy[:, :1] - x) + ops.square(xy[:, 1:] - y)
+        beyond = ops.maximum(beyond, ops.sqrt(ops.min(squares, axis=1)) - card.reach_m)
+    return OUTSIDE_RATE * ops.relu(beyond - MARGIN_M)
