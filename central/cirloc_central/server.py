@@ -76,6 +76,8 @@ class Server:
         log.info("stopped: %s", self._engine.books())
         if not watching.cancel():
             watching.result()
+        # gRPC prints a traceback for each call that the loop's own shutdown has to cancel.
+        await asyncio.wait([watching, *asyncio.all_tasks() - {asyncio.current_task()}], timeout=2)
 
     def _arrived(self, sender: Sender) -> None:
         """Fuse as soon as every receiver that keeps up has sent something, or after a wait."""

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from cirloc_shared.columns import Records
 
-STALE_NS = 250_000_000
+STALE_NS = 2_000_000_000
 """A batch that could not be sent for this long is no longer live."""
 BACKLOG_WINDOW = 3072
 """So much of the backlog is in flight at most, which bounds what the server must hold."""

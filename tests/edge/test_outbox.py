@@ -16,20 +16,20 @@ def test_nothing_is_lost_uncounted_whatever_the_link_does(seed):
     rng = np.random.default_rng(seed)
     outbox, sizes, acknowledged, last = Outbox(rng.choice([5000, 10**6])), [], {}, [0, 0]
     in_flight = {}
-    for now in range(0, 2000 * MS, 4 * MS):
-        if now < 1000 * MS:
+    for now in range(0, 20_000 * MS, 40 * MS):
+        if now < 10_000 * MS:
             sizes.append(rng.integers(0, 200))
             outbox.put("id", records(sizes[-1]), 0, now)
             if rng.random() < 0.03:
                 outbox.restart()
                 in_flight, last = {}, [0, 0]
-            if 300 * MS < now < 700 * MS:
+            if 3000 * MS < now < 7000 * MS:
                 continue
         while taken := outbox.take(now):
             batch, backlog = taken
             assert batch.sequence > last[backlog]
             last[backlog], in_flight[batch.sequence] = batch.sequence, len(batch.records)
-        if rng.random() < 0.3 or now > 1900 * MS:
+        if rng.random() < 0.3 or now > 19_000 * MS:
             outbox.acknowledge(*last, last[1])
             acknowledged |= in_flight
         assert outbox.acknowledged + outbox.waiting + outbox.dropped.total() == sum(sizes)
