@@ -27,6 +27,7 @@ class Schedule:
     steps: int
     learning_rate: float
     weight_decay: float
+    xla: bool  # it speeds up small operations, but slows convolutions on a CPU
     seed: int = 0
     minutes: float | None = None  # shortens the schedule, so that it ends in this time
 
@@ -53,7 +54,7 @@ def fit(
     kept = [weight for weight in network.trainable_weights if "kernel" not in weight.name]
     optimizer.exclude_from_weight_decay(kept)
     optimizer.build(network.trainable_weights)
-    network.compile(optimizer, jit_compile=True)
+    network.compile(optimizer, jit_compile=schedule.xla)
     state = [*network.weights, *optimizer.variables]
     step, spent_s = _restore(checkpoint, state)
     budget_s = 60 * (schedule.minutes or math.inf)

@@ -59,10 +59,15 @@ class Labelled:
             raise CirlocError(
                 f"the positions span {(high - low).max():,.0f} m; are they in metres?"
             )
-        z_low, z, z_high = np.percentile(position[:, 2], [1, 50, 99]).tolist()
         size_m = max(float(position[:, :2].std(axis=0).max()), 1.0)
         frame = Frame(_point(position.mean(axis=0)), size_m)
-        return (_point(low), _point(high)), z if z_high - z_low < FLAT_M else None, frame
+        return (_point(low), _point(high)), known_height_m(position), frame
+
+
+def known_height_m(position: NDArray[np.float64]) -> float | None:
+    """The z of [burst, 3] positions, or None if it varies."""
+    low, z, high = np.percentile(position[:, 2], [1, 50, 99]).tolist()
+    return float(z) if high - low < FLAT_M else None
 
 
 def landmarks(places: NDArray[np.float64]) -> tuple[tuple[tuple[float, float], ...], float]:

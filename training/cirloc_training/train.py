@@ -16,6 +16,7 @@ from cirloc_shared.files import atomic, check_output
 from cirloc_shared.recording import Recording, write_recording
 from cirloc_training.augmentation import Augmenter
 from cirloc_training.card import CARD, SAMPLE, Card, read_card
+from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.examples import ExampleFile, Examples, Exemplifier
 from cirloc_training.labelled import Labelled, thinned
 from cirloc_training.plan import plan
@@ -123,7 +124,10 @@ def _fit(
     card = model.card
     how = recipe(card.manifest.arch, card.latents)
     steps = settings.steps or how.steps(len(rows))
-    schedule = Schedule(steps, how.learning_rate, how.weight_decay, card.seed, settings.minutes)
+    xla = card.manifest.arch not in DESIGNS and card.encoder is None
+    schedule = Schedule(
+        steps, how.learning_rate, how.weight_decay, xla, card.seed, settings.minutes
+    )
     augment = Augmenter(card, Exemplifier(card.manifest).shape, how.batch)
 
     def batch(rng: np.random.Generator, progress: float) -> tuple[Any, None]:
