@@ -100,7 +100,7 @@ def _fit(network: IrlsNet | PaperNet, recipe: Recipe) -> None:
     def step(inputs: dict[str, Array], truth: Array, typical: Array) -> Array:
         with tf.GradientTape() as tape:
             loss = network.loss(network.estimates(inputs), truth, typical)
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+        gradients = tape.gradient(loss, [w.value for w in weights], unconnected_gradients="zero")
         finite = [tf.where(tf.math.is_finite(gradient), gradient, 0.0) for gradient in gradients]
         optimizer.apply(finite, weights)
         return loss
