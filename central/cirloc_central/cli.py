@@ -44,8 +44,8 @@ def main(bundle: Path, **options: Any) -> None:
     In place of BUNDLE, a site file serves for bring-up. Every option can also come from the
     environment: CIRLOC_LISTEN, CIRLOC_DEADLINE_MS and so on.
     """
-    import asyncio
+    import uvloop
 
     from cirloc_central.service import Options, serve
 
-    asyncio.run(serve(bundle, Options(**options)))
+    uvloop.run(serve(bundle, Options(**options)))

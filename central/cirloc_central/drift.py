@@ -50,10 +50,13 @@ class Drift:
         if sum(map(len, self._bursts)) < MOST_BURSTS:
             self._bursts.append(bursts[:MOST_BURSTS])
 
-    def update(self, now_s: float) -> None:
-        """Act on what has been observed, once it is enough. Call it about twice a second."""
+    def update(self, now_s: float) -> bool:
+        """Act on what has been observed, once it is enough. Call it about twice a second.
+
+        The result says whether the offsets in use since the last update were far off.
+        """
         if sum(map(len, self._bursts)) < LEAST_BURSTS * max(1, len(self.tags) // 2):
-            return
+            return False
         bursts, self._bursts = Bursts.concatenate(self._bursts), []
         arrival_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s)
         change_m = np.where(bursts.heard, arrival_m, np.nan) - self.drift_m
@@ -70,8 +73,9 @@ class Drift:
         misfit = np.abs(_centred((trusted if self._surveyed else by_tag) - change))
         self.residual_m = np.fmax.reduce(misfit, axis=0, initial=np.nan)
         count = np.maximum(np.isfinite(scatter).sum(axis=0), 1)
-        error_m = 2 * nan_median(np.abs(scatter).reshape(-1, 1), 0) / np.sqrt(count)
+        error_m = 2 * nan_median(np.abs(scatter), 0) / np.sqrt(count)
         self._apply(np.where(count >= 3, change, np.nan), error_m, now_s)
+        return bool(np.any(np.abs(change) > MOVED_M))
 
     def _find_moved(self, by_tag: NDArray[np.float64]) -> None:
         """A tag has moved if most receivers see a change that no other tag confirms."""
@@ -88,7 +92,7 @@ class Drift:
         self._estimates.append(self.drift_m + change)
         # A large change is applied at once, and a small one when three updates in a row show it.
         band_m, latest = (
-            np.maximum(DEAD_BAND_M, 3 * error_m),
+            np.maximum(DEAD_BAND_M, 4 * error_m),
             list(self._estimates)[-3:] - self.drift_m,
         )
         large = np.abs(change) > 3 * band_m

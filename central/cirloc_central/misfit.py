@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cirloc_shared.bundle import SURVEY_CELL_M, Manifest
 from cirloc_shared.status import Alarm
 
-WORSE = 1.5
+WORSE = 2.0
 """A burst fits badly if its radius is so many times the survey's median in its cell."""
 ALARM_SHARE, CLEAR_SHARE = 0.5, 0.3
 VERDICT_BURSTS = 60
@@ -30,11 +30,13 @@ class Misfit:
             self._waiting.append((position, radius_m))
             self._count += len(position)
 
-    def update(self) -> None:
-        if not self._waiting:
+    def update(self, working: float = 1.0) -> None:
+        """`working` is the share of the receivers that worked; with fewer, any radius is larger."""
+        waiting, self._waiting, self._count = self._waiting, [], 0
+        if not waiting or working < 0.5:
             return
-        position, radius_m = (np.concatenate(c) for c in zip(*self._waiting, strict=True))
-        self._waiting, self._count = [], 0
+        position, radius_m = (np.concatenate(c) for c in zip(*waiting, strict=True))
+        radius_m = radius_m * working**1.5
         key = _key(position)
         cell = np.minimum(self._keys.searchsorted(key), len(self._keys) - 1)
         cell, radius_m = cell[self._keys[cell] == key], radius_m[self._keys[cell] == key]

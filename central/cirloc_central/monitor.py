@@ -43,8 +43,9 @@ class Monitor:
         """Let the watchers act, take the rates, and log the alarms that have come or gone."""
         engine, now_s = self._engine, time.monotonic()
         pipeline = engine.current
-        pipeline.drift.update(now_s)
-        pipeline.misfit.update()
+        disturbed = pipeline.drift.update(now_s)
+        working = np.mean([self._state(name) == "ok" for name in pipeline.names])
+        pipeline.misfit.update(0.0 if disturbed else float(working))
         if pipeline.bursts > 100:
             pipeline.heard *= DECAY
             pipeline.bursts *= DECAY
@@ -84,7 +85,9 @@ class Monitor:
             return "offline"
         if stream.encoder_id != pipeline.bundle.encoder_id:
             return "wrong encoder"
-        state = self._engine.progress.state(stream.sender, time.monotonic_ns())
+        state = self._engine.progress[stream.sender.shard].state(
+            name, self._engine.clock, time.monotonic_ns()
+        )
         left_out = pipeline.drift.left_out[pipeline.index[name]]
         return "left out" if state == "ok" and left_out else state
 

@@ -9,6 +9,7 @@ from cirloc_central.burst_log import BurstLog
 from cirloc_central.drift import Drift
 from cirloc_central.fusion import Fuser
 from cirloc_central.join import Join, Joined
+from cirloc_central.lanes import Lanes
 from cirloc_central.misfit import Misfit
 from cirloc_shared.budget import Budget
 from cirloc_shared.bundle import Bundle
@@ -24,8 +25,7 @@ class Pipeline:
         self.names = manifest.site.names
         self.index = {name: index for index, name in enumerate(self.names)}
         gate = TimeBase.of(manifest.site.radio).ticks(GATE_S)
-        self.live = Join(len(self.names), gate)
-        self.backlogs = defaultdict[int, Join](lambda: Join(len(self.names), gate))  # by shard
+        self.lanes = defaultdict[int, Lanes](lambda: Lanes(self.names, gate))  # by shard
         self.drift, self.misfit = Drift(manifest), Misfit(manifest)
         self.heard, self.bursts = np.zeros(len(self.names)), 0.0  # of late
         self._fuser = None if manifest.head == "none" else Fuser(bundle)
@@ -33,15 +33,12 @@ class Pipeline:
 
     @property
     def joins(self) -> list[Join]:
-        return [self.live, *self.backlogs.values()]
+        return [join for lanes in self.lanes.values() for join in lanes.all]
 
     def fuse(
-        self, joined: Joined, late: bool, passed: int, log: BurstLog, dropped: Counter[str]
+        self, joined: Joined, late: bool, log: BurstLog, dropped: Counter[str]
     ) -> tuple[Joined, Fixes] | None:
-        """The bursts that could be located. The records of the others are counted in `dropped`.
-
-        A burst that starts before `passed` is made of records that missed their own burst.
-        """
+        """The bursts that could be located. The records of the others are counted in `dropped`."""
         bursts, drift = joined.bursts, self.drift
         count = bursts.heard.sum(axis=1)
         keep = np.ones(len(joined), bool)
@@ -53,12 +50,9 @@ class Pipeline:
                 keep[rows] = False
             return rows
 
-        few = count < 3
-        drop("late", few & (joined.start < passed))
-        drop(REFUSALS[TOO_FEW], few)
         if not late:
-            self.heard += bursts.heard[keep].sum(axis=0)
-            self.bursts += int(np.count_nonzero(keep))
+            self.heard += bursts.heard.sum(axis=0)
+            self.bursts += len(bursts)
         reference = drop("reference tag", (bursts.tag[:, None] == drift.tags).any(axis=1))
         if not late and reference.any():
             drift.observe(bursts[reference])
@@ -72,6 +66,7 @@ class Pipeline:
         again = keep.copy()
         again[keep] = log.holds(bursts.tag[keep], joined.start[keep])
         drop("already fused", again)
+        drop(REFUSALS[TOO_FEW], count < self.bundle.manifest.min_receivers)
         if not keep.any():
             return None
         if not keep.all():

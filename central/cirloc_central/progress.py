@@ -1,8 +1,7 @@
-"""How far each receiver has got, and so which of them a live burst should wait for."""
+"""How far each receiver of a shard has got, and so which of them a burst should wait for."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +17,8 @@ SLEW = 1e-3
 """How fast the radio's clock may fall behind the host's and still be followed."""
 
 
-class Sender(NamedTuple):
-    """Where one stream comes from."""
-
-    receiver: str
-    shard: int
-
-
-@dataclass(slots=True)
-class _Mark:
-    ticks: int = -FAR
+class Mark(NamedTuple):
+    ticks: int = -FAR  # a watermark
     read_ns: int = -FAR  # when the agent read it, on our clock
 
 
@@ -40,58 +31,52 @@ class Progress:
     """
 
     def __init__(self, base: TimeBase, deadline_ns: int) -> None:
-        self.clock: RadioClock | None = None
-        self.resets = 0
+        self.marks: dict[str, Mark] = {}  # of the connected receivers
         self._base, self._deadline_ns = base, deadline_ns
         self._jump = base.ticks(JUMP_S)
-        self._marks: dict[Sender, _Mark] = {}
+        self._lead: Mark | None = None
         self._leads = deque([(-FAR, -FAR)])  # when, and the lead; the first is a deadline old
 
-    def connect(self, sender: Sender) -> None:
-        self._marks[sender] = _Mark()
-
-    def disconnect(self, sender: Sender) -> None:
-        del self._marks[sender]
-
-    def unwrap(self, counter: int, read_ns: int) -> int:
-        self.clock = self.clock or RadioClock(self._base, counter & self._base.mask, read_ns)
-        return self.clock.unwrap(counter, read_ns)
-
-    def report(self, sender: Sender, watermark: int, read_ns: int) -> None:
-        self._marks[sender] = _Mark(watermark, read_ns)
-
-    def advance(self, now_ns: int) -> None:
-        """Work out the lead, and keep the radio's clock tied to the host's."""
-        recent = [mark for mark in self._marks.values() if mark.read_ns > now_ns - RECENT_NS]
-        if len(recent) >= 3 and (clock := self.clock):
-            rank = max(3, (len(recent) + 1) // 2)
-            mark = sorted(recent, key=lambda mark: mark.ticks)[-rank]
-            if mark.ticks < self._leads[-1][1] - self._jump:
-                self.resets += 1
+    def advance(self, now_ns: int) -> bool:
+        """Work out the lead, and say whether the clocks have been set back."""
+        recent = [mark for mark in self.marks.values() if mark.read_ns > now_ns - RECENT_NS]
+        reset = False
+        if len(recent) >= 3:
+            self._lead = sorted(recent)[-max(3, (len(recent) + 1) // 2)]
+            if reset := self._lead.ticks < self._leads[-1][1] - self._jump:
                 self._leads = deque([(-FAR, -FAR)])
-            self._leads.append((now_ns, mark.ticks))
-            # Delays on the way only ever make a watermark look old, so the earliest is the truest.
-            early = mark.ticks - clock.at(mark.read_ns)
-            slewed = max(early, -self._base.ticks(SLEW * 1e-9 * abs(mark.read_ns - clock.host_ns)))
-            clock.ticks = mark.ticks - early + (early if early < -self._jump else slewed)
-            clock.host_ns = mark.read_ns
+            self._leads.append((now_ns, self._lead.ticks))
         while len(self._leads) > 1 and self._leads[1][0] <= now_ns - self._deadline_ns:
             self._leads.popleft()
+        return reset
 
-    def waited_for(self) -> dict[Sender, int]:
-        """The watermarks of the streams that are keeping up."""
-        floor = self._leads[0][1]
-        return {sender: mark.ticks for sender, mark in self._marks.items() if mark.ticks >= floor}
+    def steer(self, clock: RadioClock) -> None:
+        """Keep the radio's clock tied to the host's."""
+        if lead := self._lead:
+            # Delays on the way only ever make a watermark look old, so the earliest is the truest.
+            early = lead.ticks - clock.at(lead.read_ns)
+            slewed = max(early, -self._base.ticks(SLEW * 1e-9 * abs(lead.read_ns - clock.host_ns)))
+            clock.ticks = lead.ticks - early + (early if early < -self._jump else slewed)
+            clock.host_ns = lead.read_ns
 
-    def state(self, sender: Sender, now_ns: int) -> str:
-        mark = self._marks[sender]
-        if mark.read_ns < now_ns - 2 * RECENT_NS or self.clock is None:
+    def waited_for(self) -> list[str]:
+        """The receivers that are keeping up."""
+        return [name for name, mark in self.marks.items() if mark.ticks >= self._leads[0][1]]
+
+    def watermarks(self, receivers: Sequence[str], patient: bool = False) -> NDArray[np.int64]:
+        """For the join: of those that keep up or, if `patient`, of all that are connected."""
+        ticks = {n: self.marks[n].ticks for n in (self.marks if patient else self.waited_for())}
+        return np.array([ticks.get(name, FAR) for name in receivers])
+
+    def state(self, receiver: str, clock: RadioClock | None, now_ns: int) -> str:
+        mark = self.marks[receiver]
+        if mark.read_ns < now_ns - 2 * RECENT_NS or clock is None:
             return "silent"
-        return "wild clock" if abs(mark.ticks - self.clock.at(mark.read_ns)) > self._jump else "ok"
+        return "wild clock" if abs(mark.ticks - clock.at(mark.read_ns)) > self._jump else "ok"
 
 
 class BacklogProgress:
-    """One shard's backlog is joined by watermarks alone, however long it takes to arrive."""
+    """The backlog of an outage is joined by watermarks alone, however long it takes to arrive."""
 
     GRACE_NS = 2_500_000_000
     """After one agent comes or goes, those that are absent have so long to come too."""

@@ -10,11 +10,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from cirloc_central.access import Access
-from cirloc_central.engine import Engine
+from cirloc_central.engine import Engine, Sender
 from cirloc_central.ingest import Ingest
 from cirloc_central.monitor import Monitor
 from cirloc_central.outputs import Output
-from cirloc_central.progress import Sender
 from cirloc_central.state import State
 from cirloc_central.subscribers import Subscribers
 from cirloc_central.upgrades import Upgrades
@@ -25,9 +24,9 @@ from cirloc_shared.status import ServerStatus
 
 log = logging.getLogger(__name__)
 
-LEAST_GAP_S = 0.003
+LEAST_GAP_S = 0.002
 """Between rounds of fusion. A round costs as much as some 50 bursts, however few it has."""
-MOST_WAIT_S = 0.008
+MOST_WAIT_S = 0.010
 ACK_S, BACKLOG_ACK_S, MONITOR_S = 0.2, 0.015, 0.5
 
 AfterWrite = Callable[[Callable[[], object]], object]
@@ -99,7 +98,7 @@ class Server:
             self._subscribers.publish(positions, bundle)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
-        self._awaited = set(engine.progress.waited_for())
+        self._awaited = engine.waited_for()
         catching_up = any(stream.unsettled[1] for stream in self._ingest.streams.values())
         if started_s > self._acked_s + (BACKLOG_ACK_S if catching_up else ACK_S):
             self._acknowledge()

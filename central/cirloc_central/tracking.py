@@ -10,7 +10,7 @@ START_SPEED_M_PER_S = 3.0
 STALE_S = 2.0
 JUMP_SIGMAS = 6.0
 RADIUS_SIGMAS = 2.448  # the circle that holds 95% of a round Gaussian
-SLOT_S = 0.02
+SLOT_S = 0.025
 """A tag's bursts within one slot and one call make one update, so that fast tags cost no more."""
 
 

@@ -70,7 +70,7 @@ class Upgrades:
                     raise CirlocError(f"receiver {stream.receiver} refuses the bundle: {problem}")
             await asyncio.to_thread(self._state.save_change, old, new)
             engine.use(pipeline)
-            clock = engine.progress.clock
+            clock = engine.clock
             at = clock.at(time.monotonic_ns() + NOTICE_NS) & engine.base.mask if clock else None
             for stream in streams:
                 stream.switch(new.encoder_id, at)

@@ -22,8 +22,10 @@ from cirloc_shared.columns import Windows
 from cirloc_shared.status import AgentStatus, Books
 from cirloc_shared.timebase import TimeBase
 
-PERIOD_S = 0.005
-"""Under load, the time between batches. A gRPC message costs as much as some 40 records."""
+PERIOD_S = 0.008
+"""Under load, the time between batches: a gRPC message costs as much as a hundred records."""
+PAUSE_S = 0.001
+"""Below that, each window of a batch earns this pause, so that a quiet site gets low latency."""
 FULL_RATE_HZ = 50_000
 FAREWELL_S = 1.5
 CLIPPED = 32767
@@ -71,8 +73,9 @@ class Agent:
             due = 0.0
             while not self._stopping:
                 if reading := source.read(0.1):
-                    # After a quiet spell two batches may go at once; then they keep the period.
-                    due = max(due, time.monotonic() - PERIOD_S) + PERIOD_S
+                    pause_s = min(PERIOD_S, PAUSE_S * (2 + len(reading.windows)))
+                    # After a quiet spell, the next batch may follow this one sooner.
+                    due = max(due, time.monotonic() - 3 * PAUSE_S) + pause_s
                     with self._changed:
                         self._forward(reading)
                     time.sleep(max(0, due - time.monotonic()))

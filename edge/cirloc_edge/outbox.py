@@ -2,14 +2,13 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from cirloc_shared.columns import Records
 
 STALE_NS = 2_000_000_000
 """A batch that could not be sent for this long is no longer live."""
-BACKLOG_WINDOW = 3072
-"""So much of the backlog is in flight at most, which bounds what the server must hold."""
+BACKLOG_WINDOW = 8
+"""Batches of the backlog in flight, which bounds what the server must hold and read first."""
 BACKLOG_GAP_NS = 3_000_000
 """The least time between two batches of the backlog, so that live ones never queue behind many."""
 OVERHEAD = 32
@@ -68,9 +67,10 @@ class Outbox:
             lane = self._backlog
             if not lane.queued or now_ns < self._backlog_due_ns:
                 return None
-            # The last batch's newest records wait for the next one's watermark, so two must fit.
-            flying = list(takewhile(lambda b: b.sequence > self._joined, reversed(lane.sent)))
-            if len(flying) > 1 and sum(batch.weight for batch in flying) >= BACKLOG_WINDOW:
+            if (
+                len(lane.sent) >= BACKLOG_WINDOW
+                and lane.sent[-BACKLOG_WINDOW].sequence > self._joined
+            ):
                 return None
             self._backlog_due_ns = now_ns + BACKLOG_GAP_NS
         lane.sent.append(lane.queued.popleft())

@@ -45,4 +45,4 @@ def test_live_batches_pass_the_backlog_which_is_sent_a_window_at_a_time():
     outbox.put("id", records(1), 0, 0)
     sent = [taken for now in range(100) if (taken := outbox.take(now * 4 * MS))]
     assert [backlog for _, backlog in sent[:2]] == [False, True]
-    assert sum(len(batch.records) for batch, _ in sent) < BACKLOG_WINDOW + 250
+    assert len(sent) == 1 + BACKLOG_WINDOW

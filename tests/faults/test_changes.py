@@ -38,7 +38,7 @@ def test_an_upgrade_and_going_back_leave_no_gap(local, recording, other_bundle):
     client = local.start(*PATIENT)
     address, old, new = client.servers[0], Bundle.read(local.bundle), Bundle.read(other_bundle)
     assert "nothing to go back to" in refusal("cirloc", "rollback", address)
-    with replaying(local, client, recording, 9, rate_hz=300) as running:
+    with replaying(local, client, recording, 11, rate_hz=300) as running:
         assert "new encoders" in succeed("cirloc", "upgrade", other_bundle, address)
         assert client.status()[0].encoder_id == new.encoder_id
         assert f"to {old.id}" in succeed("cirloc", "rollback", address)

@@ -1,4 +1,3 @@
-import glob
 import os
 import shutil
 import signal
@@ -21,6 +20,7 @@ from cirloc_training.locate import Chain
 from tests.support import PATIENT, assert_books_balance, longest_gap_s, metrics, replay, replaying
 
 pytestmark = pytest.mark.faults
+WRONG_CLOCK = "import time; time.time_ns = lambda: 10**18; time.time = lambda: 1e9"
 
 
 def states(client):
@@ -58,7 +58,7 @@ def test_the_history_holds_every_burst_of_an_outage_once(local, recording, tmp_p
     assert history.late.sum() == status.late_positions >= in_outage.sum()
 
 
-def test_three_agents_fail_and_rejoin(local, recording, other_bundle, monkeypatch):
+def test_three_agents_fail_and_rejoin(local, recording, other_bundle, monkeypatch, tmp_path):
     client = local.start()
     ports = local.targets()
     with replaying(local, client, recording, 9, rate_hz=200) as running:
@@ -71,9 +71,8 @@ def test_three_agents_fail_and_rejoin(local, recording, other_bundle, monkeypatc
         local.agents["6"].popen.send_signal(signal.SIGCONT)
         local.start_agent("0", "--listen", ports["0"], bundle=other_bundle)
         with monkeypatch.context() as patch:  # a board that boots in 2001
-            patch.setenv("LD_PRELOAD", *glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1") or [""])  # noqa: PTH207
-            patch.setenv("FAKETIME", "-26y")
-            patch.setenv("FAKETIME_DONT_FAKE_MONOTONIC", "1")
+            (tmp_path / "sitecustomize.py").write_text(WRONG_CLOCK)
+            patch.setenv("PYTHONPATH", str(tmp_path))
             local.start_agent("3", "--listen", ports["3"])
         wait_until(lambda: set(states(client)) == {"ok"}, 10, "the agents to rejoin")
     outcome, truth = running.result()
