@@ -22,6 +22,7 @@ _PHASES = 128  # the edge's time is rounded to this fraction of a tap
 _WEAKEST = 0.12  # of the peak; a weaker first path cannot be told from the peak's side lobes
 _SIDE_LOBE = 0.3  # of the next four taps' largest
 _OVER_NOISE = 5.0
+_CLIPPED = 3  # I and Q values that are all the largest
 _TINY = np.float32(1e-30)
 
 
@@ -40,7 +41,7 @@ class Preparation:
 class Prepared:
     features: NDArray[np.float32]  # [window, *Preparer.shape]
     shift_taps: NDArray[np.float32]  # [window], what to add to the window's start to get t_CIR
-    usable: NDArray[np.bool_]  # [window], false where a window holds no signal
+    usable: NDArray[np.bool_]  # [window], false where a window holds no signal or is clipped
 
 
 class Preparer:
@@ -48,13 +49,14 @@ class Preparer:
 
     The features are [tap, channel]. For `first_path`, with z the aligned window over its peak and
     without the first path's phase, the channels are sqrt|z| and the I and Q of z / sqrt|z|. For
-    `paper` they are the absolute I and Q, less the window's mean and over its standard deviation.
+    `paper` the one channel is each tap's absolute value, less the window's mean and over its
+    standard deviation.
     """
 
     def __init__(self, settings: Preparation, radio: Radio) -> None:
         self.settings = settings
         span = min(96, max(16, radio.taps // 10 * 8))
-        shapes = {"first_path": (span, 3), "timing": (0,), "paper": (radio.taps, 2)}
+        shapes = {"first_path": (span, 3), "timing": (0,), "paper": (radio.taps, 1)}
         self.shape: tuple[int, ...] = shapes[settings.kind]
         self._width = span + 2 * _MARGIN if settings.kind == "first_path" else _NEAR
         blocks = np.arange(radio.taps) * min(8, radio.taps // 4) // radio.taps
@@ -70,13 +72,14 @@ class Preparer:
 
     def __call__(self, cir: Cir) -> Prepared:
         """Prepare [window, tap, 2] taps of I and Q."""
-        taps = np.ascontiguousarray(cir, np.float32).view(np.complex64)[..., 0]
+        parts = np.ascontiguousarray(cir, np.float32)
+        taps = parts.view(np.complex64)[..., 0]
         size = np.abs(taps).T.copy()  # numpy reduces far faster over the first axis
         peak, noise = size.max(axis=0), (self._block_means @ size).min(axis=0)
-        usable = (peak > _OVER_NOISE * noise) & (peak < np.inf)
+        usable = (peak > _OVER_NOISE * noise) & (peak < np.inf) & ~_clipped(parts)
         scale = np.divide(1, peak, out=np.zeros_like(peak), where=usable & (peak > _TINY))
         if self.settings.kind == "paper":
-            return Prepared(_standardized(cir, usable), np.zeros_like(peak), usable)
+            return Prepared(_standardized(size, usable), np.zeros_like(peak), usable)
         first = _first_strong_tap(size, np.maximum(_WEAKEST * peak, _OVER_NOISE * noise))
         window = self._cut(taps, first)
         window *= scale[:, None]
@@ -87,7 +90,7 @@ class Preparer:
             return Prepared(np.empty((len(cir), 0), np.float32), shift_taps, usable)
         spectrum = window @ self._dft
         spectrum *= self._ramps.take(steps, axis=0)
-        return Prepared(_compressed(spectrum @ self._inverse, self._width), shift_taps, usable)
+        return Prepared(_compressed(spectrum @ self._inverse), shift_taps, usable)
 
     def _cut(self, taps: NDArray[np.complex64], first: NDArray[np.intp]) -> NDArray[np.complex64]:
         """Each window's taps from LEAD_TAPS + _MARGIN before `first`, padded with zeros."""
@@ -111,6 +114,13 @@ class Preparer:
         return steps
 
 
+def _clipped(cir: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Clipping lifts side lobes over the threshold, and so moves the first path by metres."""
+    parts = np.abs(cir.reshape(len(cir), 2 * cir.shape[1]).T, order="C")
+    clipped: NDArray[np.bool_] = (parts == parts.max(axis=0)).sum(0, np.uint16) >= _CLIPPED
+    return clipped
+
+
 def _first_strong_tap(size: NDArray[np.float32], least: NDArray[np.float32]) -> NDArray[np.intp]:
     """The first of [tap, window] magnitudes that reaches `least` and is no side lobe."""
     ahead = size.copy()
@@ -120,10 +130,12 @@ def _first_strong_tap(size: NDArray[np.float32], least: NDArray[np.float32]) -> 
     return first
 
 
-def _compressed(aligned: NDArray[np.complex64], gain: int) -> NDArray[np.float32]:
+def _compressed(aligned: NDArray[np.complex64]) -> NDArray[np.float32]:
     pilot = aligned[:, LEAD_TAPS] + aligned[:, LEAD_TAPS + 1]
-    aligned *= (pilot.conj() / (np.abs(pilot) * gain + _TINY))[:, None]
-    root = np.sqrt(np.abs(aligned) + _TINY)
+    size = np.abs(aligned)
+    scale = 1 / (size.max(axis=1) + _TINY)
+    aligned *= (pilot.conj() / (np.abs(pilot) + _TINY) * scale)[:, None]
+    root = np.sqrt(size * scale[:, None] + _TINY)
     features = np.empty((*aligned.shape, 3), np.float32)
     features[..., 0] = root
     features[..., 1] = aligned.real / root
@@ -131,9 +143,8 @@ def _compressed(aligned: NDArray[np.complex64], gain: int) -> NDArray[np.float32
     return features
 
 
-def _standardized(cir: Cir, usable: NDArray[np.bool_]) -> NDArray[np.float32]:
-    values = np.abs(cir, dtype=np.float32)
-    values[~usable] = 0
-    values -= values.mean(axis=(1, 2), keepdims=True)
-    values /= np.sqrt(np.square(values).mean(axis=(1, 2), keepdims=True)) + _TINY
-    return values
+def _standardized(size: NDArray[np.float32], usable: NDArray[np.bool_]) -> NDArray[np.float32]:
+    size[:, ~usable] = 0
+    size -= size.mean(axis=0)
+    size /= np.sqrt(np.square(size).mean(axis=0)) + _TINY
+    return size.T[..., None]

@@ -14,14 +14,17 @@ from cirloc_training.examples import Examples
 LOST_SHARE = 0.1
 MISTIMED_SHARE = 0.1
 JITTER_M = 0.15
+FADING = 1.5
 _POOL = 4096
-_SPOILED = 4  # bursts of each kind in a batch
+_SPOILED = 5  # bursts of each kind in a batch
 
 
 class Augmenter:
     def __init__(self, card: Card, shape: tuple[int, ...], batch: int) -> None:
         self._card, self._shape = card, (batch, *shape)
         rng, windows = np.random.default_rng(card.seed), _POOL + batch * shape[0]
+        # The paper's head has no geometry to lean on, so faults cost it more of its accuracy.
+        self._harshness = 0.3 if card.manifest.arch == "paper" else 1.0
         self._fading = None
         if card.manifest.preparation.kind == "first_path":
             self._fading = _fading(rng, windows, shape[1])
@@ -36,13 +39,14 @@ class Augmenter:
         if self._card.manifest.arch in DESIGNS:
             return inputs
         count, receivers = examples.heard.shape
-        share = 3 * LOST_SHARE * rng.random((count, 1)) ** 2
+        share = 3 * LOST_SHARE * self._harshness * rng.random((count, 1)) ** 2
+        share[-_SPOILED:] = rng.uniform(0.4, 0.8, (_SPOILED, 1))
         heard = examples.heard & (rng.random((count, receivers)) >= share)
         enough = heard.sum(axis=1, keepdims=True) >= self._card.manifest.min_receivers
         heard = np.where(enough, heard, examples.heard)
         # The median that the times refer to moves as receivers come and go.
-        range_m = examples.range_m + rng.normal(size=(count, 1))
-        mistimed = rng.random((count, receivers)) < MISTIMED_SHARE / receivers
+        range_m = examples.range_m + rng.normal(scale=self._harshness, size=(count, 1))
+        mistimed = rng.random((count, receivers)) < MISTIMED_SHARE * self._harshness / receivers
         range_m += mistimed * rng.standard_cauchy((count, 1)).clip(-30, 30) * 3
         self._spoil(inputs, range_m, rng)
         jitter_m = rng.normal(scale=JITTER_M, size=(count, 3)) * [1, 1, self._card.dims == 3]
@@ -80,6 +84,6 @@ def _fading(rng: np.random.Generator, windows: int, taps: int) -> NDArray[np.flo
     smooth = np.exp(-0.5 * ((tap[:, None] - tap) / 1.5) ** 2)
     smooth /= np.linalg.norm(smooth, axis=0)
     size, phase = rng.normal(size=(2, windows, taps)) @ smooth
-    depth = np.clip((tap - LEAD_TAPS - 2) / 6, 0, 1) * rng.random((windows, 1)) * 1.5
+    depth = np.clip((tap - LEAD_TAPS - 2) / 6, 0, 1) * rng.random((windows, 1)) ** 2 * FADING
     factor = np.exp((0.15 * size + 1j * phase) * depth)
     return np.stack([np.abs(factor), factor.real, factor.imag], axis=2).astype(np.float32)

@@ -19,7 +19,8 @@ from cirloc_shared.files import atomic
 log = logging.getLogger(__name__)
 
 CHECKPOINT_S = 10.0
-"""The least time between checkpoints. A large network's are rarer, so as to cost 5% at most."""
+CHECKPOINT_SHARE = 0.05
+"""A large network's checkpoints are rarer, so that they take this share of the time at most."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +76,7 @@ def fit(
             if now > due:
                 with atomic(checkpoint, force=True) as draft:
                     np.savez(draft, [step, spent_s], *(each.numpy() for each in state))
-                due = now + max(CHECKPOINT_S, 20 * (time.monotonic() - now))
+                due = now + max(CHECKPOINT_S, (time.monotonic() - now) / CHECKPOINT_SHARE)
     return step
 
 

@@ -16,7 +16,7 @@ FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
 LANDMARKS = 64
 MAX_EXTENT_M = 10_000
-VALIDATION_SLICE_M, VALIDATION_SHARE = 1.0, 0.06
+VALIDATION_SLICE_M, VALIDATION_SHARE = 0.4, 0.06
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """What `cirloc train` can be told, and each architecture's recipe."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,6 @@ from cirloc_training.card import ARCHS
 from cirloc_training.centralized.table import DESIGNS
 
 DEFAULT_LATENTS = 8
-MIN_STEPS = 1500
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +45,29 @@ class Recipe:
     batch: int
     learning_rate: float
     weight_decay: float
-    epochs: int
-    max_steps: int
+    steps: Callable[[int], int]  # from the number of bursts
 
-    def steps(self, bursts: int) -> int:
-        return min(max(self.epochs * bursts // self.batch, MIN_STEPS), self.max_steps)
+
+def _by_root(bursts: int, factor: int) -> int:
+    """A larger survey is mostly a denser one, which needs fewer passes."""
+    return factor * min(max(math.isqrt(bursts), 25), 500)
 
 
 def recipe(arch: str, latents: int) -> Recipe:
     if arch in DESIGNS:
-        return Recipe(Preparation("paper"), 50, DESIGNS[arch].learning_rate, 0.01, 100, 200_000)
+        return Recipe(
+            Preparation("paper"),
+            50,
+            DESIGNS[arch].learning_rate,
+            0.01,
+            lambda n: min(max(2 * n, 1500), 200_000),
+        )
     if arch == "paper":
-        return Recipe(Preparation("paper"), 64, 2e-3, 0.1, 100, 30_000)
-    return Recipe(Preparation("first_path" if latents else "timing"), 128, 2.5e-3, 0.5, 100, 30_000)
+        return Recipe(Preparation("paper"), 128, 2e-3, 0.3, lambda n: _by_root(n, 100))
+    return Recipe(
+        Preparation("first_path" if latents else "timing"),
+        128,
+        2e-3,
+        0.5,
+        lambda n: _by_root(n, 50),
+    )

@@ -29,9 +29,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MIN_BURSTS = 20
+XLA_STEPS = 1000  # fewer do not repay the compiling
 SAMPLE_TAPS = 4_000_000
 INT8_WINDOWS = 1024
-LEAST_MAX_RADIUS_M = 2.0
+LEAST_MAX_RADIUS_M = 5.0
 
 
 def train(
@@ -123,8 +124,10 @@ def _fit(
 
     card = model.card
     how = recipe(card.manifest.arch, card.latents)
-    steps = settings.steps or how.steps(len(rows))
-    xla = card.manifest.arch not in DESIGNS and card.encoder is None
+    if settings.start_from:  # gently, so as to keep what a short survey does not repeat
+        how = replace(how, learning_rate=how.learning_rate / 2, weight_decay=how.weight_decay / 5)
+    steps = settings.steps or how.steps(len(rows)) // (3 if settings.start_from else 1)
+    xla = card.manifest.arch not in DESIGNS and card.encoder is None and steps >= XLA_STEPS
     schedule = Schedule(
         steps, how.learning_rate, how.weight_decay, xla, card.seed, settings.minutes
     )

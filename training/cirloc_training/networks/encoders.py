@@ -29,9 +29,9 @@ def default_trunk(shape: tuple[int, ...]) -> keras.Model:
 
 def paper_trunk(shape: tuple[int, ...]) -> keras.Model:
     x = features = keras.Input(shape)
-    for filters, taps in ((16, 6), (32, 4), (32, 3)):
-        x = Convolution(filters, min(taps, x.shape[1]), 2)(x)
-    x = layers.Dense(64, "relu", kernel_initializer=spread(1.4))(_flat(x))
+    for filters, taps, stride in ((24, 8, 3), (32, 2, 2)):
+        x = Convolution(filters, min(taps, x.shape[1]), stride)(x)
+    x = layers.Dense(96, "relu", kernel_initializer=spread(1.4))(_flat(x))
     return keras.Model(features, x)
 
 

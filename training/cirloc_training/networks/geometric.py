@@ -26,6 +26,7 @@ _WAVES = 12
 _RANGE_WAVES = np.geomspace(0.2, 2.8, _WAVES, dtype=np.float32)  # radians a metre
 _PLACE_WAVES = np.geomspace(0.2, 1.4, _WAVES) * np.exp(2.4j * np.arange(_WAVES))
 _WIDTH = 48
+_LINK_WEIGHT = 0.06  # of the single receivers' timing in the loss, beside the positions' metres
 
 
 class Corrector(keras.Layer):
@@ -108,7 +109,7 @@ class GeometricHead(keras.Layer):
         misfit -= _along(slopes, _coordinates(truth - start))
         links = misfit_loss(range_m - self._linearize(truth)[0], log_sigma, heard)
         links += misfit_loss(misfit, fine_sigma, heard)
-        loss = errors + distance_m(position, truth) + 0.1 * links
+        loss = errors + distance_m(position, truth) + _LINK_WEIGHT * links
         return Estimate(position, evidence, loss)
 
     def _linearize(self, position: Array) -> tuple[Array, list[Array]]:

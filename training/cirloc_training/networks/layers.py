@@ -64,7 +64,10 @@ class Convolution(keras.layers.Conv1D):
         (taps, channels, filters), length = self.kernel.shape, x.shape[1]
         flat = ops.reshape(x, (-1, length * channels))
         starts = range(0, length - taps + 1, self.strides[0])
-        patches = ops.stack([flat[:, i * channels : (i + taps) * channels] for i in starts], 1)
+        if self.strides[0] == taps:
+            patches = flat[:, : len(starts) * taps * channels]
+        else:
+            patches = ops.stack([flat[:, i * channels : (i + taps) * channels] for i in starts], 1)
         patches = ops.reshape(patches, (-1, taps * channels))
         x = ops.matmul(patches, ops.reshape(self.kernel, (-1, filters)))
         return ops.reshape(ops.relu(x + self.bias), (-1, len(starts), filters))

@@ -19,12 +19,12 @@ class Doubt(keras.Layer):
 
     def __init__(self) -> None:
         super().__init__(name="doubt")
-        self.hidden = layers.Dense(32, "relu", kernel_initializer=spread(1.0))
-        self.last = layers.Dense(1, kernel_initializer=spread(0.1))
+        hidden = [layers.Dense(32, "relu", kernel_initializer=spread(1.0)) for _ in range(2)]
+        self.network = keras.Sequential([*hidden, layers.Dense(1, kernel_initializer=spread(0.1))])
 
     def call(self, evidence: Array) -> Array:
         logs = ops.log(ops.stop_gradient(evidence) + 0.01)
-        return ops.clip(logs[:, 0] + self.last(self.hidden(logs / 2))[:, 0], -6, 6)
+        return ops.clip(logs[:, 0] + self.network(logs / 2)[:, 0], -6, 6)
 
 
 def quantile_loss(log_radius: Array, error_m: Array) -> Array:
