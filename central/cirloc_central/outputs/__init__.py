@@ -8,8 +8,10 @@ from cirloc_shared.columns import Positions
 
 class Output(Protocol):
     name: str
-    unsent: int
-    """Positions that it had to give up."""
+
+    @property
+    def unsent(self) -> int:
+        """Positions that it had to give up."""
 
     def publish(self, positions: Positions, manifest: Manifest) -> None:
         """Take positions that were fused with `manifest`. Fusion waits, so it must not block."""
