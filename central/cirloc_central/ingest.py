@@ -37,7 +37,7 @@ class AgentStream:
         self.ack = pb.Ack()
         self.unsettled = (deque[tuple[int, int]](), deque[tuple[int, int]]())  # live, backlog
         self.outgoing = asyncio.Queue[pb.Down]()
-        self.ended = asyncio.get_running_loop().create_future()  # with a problem, or ""
+        self.ended = asyncio.Future[str]()  # with a problem, or ""
         self._verdict: asyncio.Future[pb.Verdict] | None = None
 
     def end(self, problem: str) -> None:
@@ -51,7 +51,7 @@ class AgentStream:
 
     async def offer(self, bundle: Bundle) -> str | None:
         """Have the agent test its encoder: "" if it passes, the problem, or None for no answer."""
-        verdict = self._verdict = asyncio.get_running_loop().create_future()
+        verdict = self._verdict = asyncio.Future[pb.Verdict]()
         self.outgoing.put_nowait(pb.Down(offer=wire.pack_bundle(bundle.part(self.receiver))))
         either: list[asyncio.Future[Any]] = [verdict, self.ended]
         await asyncio.wait(either, timeout=ANSWER_S, return_when=asyncio.FIRST_COMPLETED)

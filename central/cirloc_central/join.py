@@ -73,9 +73,8 @@ class Join:
         order, opens = by_tag_and_time(records.tag, records.t_cir, self._gate)
         firsts, burst = np.flatnonzero(opens), np.cumsum(opens) - 1
         # Written backwards, so that of a receiver's duplicates the earliest stays.
-        source = np.full(len(firsts) * self._receivers, -1)
-        source[(burst * self._receivers + self._receiver[order])[::-1]] = order[::-1]
-        source = source.reshape(-1, self._receivers)
+        source = np.full((len(firsts), self._receivers), -1)
+        source.ravel()[(burst * self._receivers + self._receiver[order])[::-1]] = order[::-1]
         start = records.t_cir[order[firsts]]
         arrival_ns = np.minimum.reduceat(self._arrival_ns[order], firsts)
         ready = ((source >= 0) | (watermarks > start[:, None] + self._gate)).all(axis=1)

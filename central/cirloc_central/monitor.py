@@ -21,6 +21,7 @@ PERSISTING_S = 3.0
 REFUSAL_S = 10.0
 DECAY = 0.7  # of the rates, at each update
 
+_POSITIONS = ""  # their key among the rates, which is no receiver's name
 _TROUBLE = {
     "offline": "has no agent connected",
     "silent": "gets no datagrams from its FPGA",
@@ -35,7 +36,7 @@ class Monitor:
         self._engine, self._ingest, self._access = engine, ingest, access
         self._updated_s = time.monotonic()
         self._last_ok_s: dict[str, float] = {}
-        self._counts, self._rates = Counter[str | None](), dict[str | None, float]()
+        self._counts, self._rates = Counter[str](), dict[str, float]()
         self._latency_ms = 0.0
         self._raised: set[Alarm] = set()
 
@@ -49,7 +50,7 @@ class Monitor:
         if pipeline.bursts > 100:
             pipeline.heard *= DECAY
             pipeline.bursts *= DECAY
-        counts = Counter[str | None]({**engine.received, None: engine.positions})
+        counts = Counter({**engine.received, _POSITIONS: engine.positions})
         for key, count in counts.items():
             rate = (count - self._counts[key]) / (now_s - self._updated_s)
             self._rates[key] = DECAY * self._rates.get(key, rate) + (1 - DECAY) * rate
@@ -71,7 +72,7 @@ class Monitor:
             engine.books(),
             engine.positions,
             engine.late_positions,
-            self._rates.get(None, 0.0),
+            self._rates.get(_POSITIONS, 0.0),
             self._latency_ms,
             subscribers,
             unsent,

@@ -52,10 +52,9 @@ class Server:
 
     async def run(self, server: Any, stop: asyncio.Event) -> None:
         """Serve on the `grpc.aio.Server` until `stop` is set."""
-        services: Any = rpc
-        services.add_IngestServicer_to_server(self._ingest, server)
-        services.add_LocationsServicer_to_server(self._subscribers, server)
-        services.add_AdminServicer_to_server(self._upgrades, server)
+        rpc.add_IngestServicer_to_server(self._ingest, server)
+        rpc.add_LocationsServicer_to_server(self._subscribers, server)
+        rpc.add_AdminServicer_to_server(self._upgrades, server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
         names = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]

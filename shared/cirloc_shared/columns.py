@@ -14,17 +14,21 @@ Cir = NDArray[np.int16] | NDArray[np.float32]
 class Columns:
     """Arrays (or further columns) of one length, which are selected and concatenated together."""
 
+    @classmethod
+    def names(cls) -> tuple[str, ...]:
+        return cls.__match_args__
+
     def __len__(self) -> int:
-        return len(getattr(self, self.__match_args__[0]))  # type: ignore[misc]
+        return len(getattr(self, self.names()[0]))
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        return type(self)(*(getattr(self, name)[rows] for name in self.__match_args__))
+        return type(self)(*(getattr(self, name)[rows] for name in self.names()))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        columns = ([getattr(part, name) for part in parts] for name in cls.__match_args__)
+        columns = ([getattr(part, name) for part in parts] for name in cls.names())
         return cls(*(getattr(each[0], "concatenate", np.concatenate)(each) for each in columns))
 
 

@@ -15,17 +15,15 @@ from cirloc_shared.errors import CirlocError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _AddressType(click.ParamType):
-    name = "HOST:PORT"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> Address:
-        try:
-            return Address.parse(str(value))
-        except CirlocError as error:
-            self.fail(str(error), param, ctx)
+def _address(text: object) -> Address:
+    try:
+        return Address.parse(str(text))
+    except CirlocError as error:
+        raise click.BadParameter(str(error)) from error
 
 
-ADDRESS = _AddressType()
+ADDRESS = click.types.FuncParamType(_address)
+ADDRESS.name = "HOST:PORT"
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW = click.Path(path_type=Path)
 
@@ -38,7 +36,7 @@ class Command(click.Command):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.context_settings |= {"help_option_names": ["-h", "--help"], "show_default": True}
+        self.context_settings.update(help_option_names=["-h", "--help"], show_default=True)
 
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)

@@ -119,7 +119,8 @@ class Load:
 
     async def _send(self, receiver: int, call: Any, total: int) -> NDArray[np.float64]:
         """When each batch was sent, and how many bursts had been sent by then."""
-        pool, packer, log, done = self._pool, wire.Packer(self._base.mask), [], 0
+        pool, packer, done = self._pool, wire.Packer(self._base.mask), 0
+        log: list[tuple[float, int]] = []
         heard, delay, latents = (
             c[:, receiver].copy() for c in (pool.heard, pool.t_cir, pool.latents)
         )
