@@ -127,6 +127,14 @@ def test_dw1000_stamps_become_window_starts(tmp_path):
     assert recording.reference.measurements.heard.tolist() == [[True, True, False]]
 
 
+def test_reference_tags_alone_make_an_unlabelled_recording(tmp_path):
+    site = replace(DW1000, reference_tags=(*DW1000.reference_tags, ReferenceTag(4, (0, 0, 0))))
+    assert import_csv(dw1000_csv(tmp_path), tmp_path / "out.h5", site, "m") == 2
+    recording, _ = whole(tmp_path / "out.h5")
+    assert recording.labels.position is None
+    assert recording.reference.position.tolist() == [[0, 0, 0], [1, 2, 3]]
+
+
 def test_window_starts_and_fractional_taps_are_kept_exactly(tmp_path):
     header = "burst;receiver;time_s;window_start;segment" + "".join(f";i{t};q{t}" for t in range(8))
     rows = [f"0;{name};0;{2**62 + i};3" + ";0,25" * 16 for i, name in enumerate(DW1000.names)]

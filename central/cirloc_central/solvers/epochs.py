@@ -88,7 +88,7 @@ class Epochs(Columns):
         x, y = self.anchors[..., 0], self.anchors[..., 1]
         xx, xy, yy = (np.einsum("ea,ea->e", a, b) for a, b in ((x, x), (x, y), (y, y)))
         across = (xx + yy - np.hypot(xx - yy, 2 * xy)) / 2
-        return np.less_equal(across, MIN_BREADTH**2 * self.heard.sum(axis=1))
+        return np.asarray(across <= MIN_BREADTH**2 * self.heard.sum(axis=1))
 
     def metres(self, position: NDArray[np.float32]) -> NDArray[np.float64]:
         """[epoch, 3] positions in the site's coordinates."""

@@ -102,7 +102,7 @@ class Solver:
             return classical.fit(epochs, self.method, self._scale_m)
         try:
             fix = self._runner(width)(**epochs.inputs())["fix"]
-        except KeyError as error:
+        except (KeyError, ValueError) as error:
             raise CirlocError(f"{self._weights} is not from `cirloc train-solver`") from error
         return fix[:, :3, 0], fix[:, 3, 0]
 

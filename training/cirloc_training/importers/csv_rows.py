@@ -115,4 +115,4 @@ def _dw1000(chunk: Chunk, radio: Radio) -> Indices:
         ["fp_index_raw"],
         "lies outside the window; it is the register's value, in 64ths of a tap (about 47680)",
     )
-    return (stamp - inside) % 2**DW1000_BITS
+    return np.asarray((stamp - inside) % 2**DW1000_BITS)

@@ -59,7 +59,7 @@ class _Dice:
         self.rng, self.shape = rng, (count, 1)
 
     def chance(self, share: Any) -> NDArray[np.bool_]:
-        return np.less(self.rng.random(self.shape), share)
+        return np.asarray(self.rng.random(self.shape) < share)
 
     def even(self, low: Any, high: Any) -> Floats:
         return np.asarray(low + (high - low) * self.rng.random(self.shape))
@@ -70,7 +70,8 @@ class _Dice:
     def pick(self, *options: tuple[float, Any]) -> Floats:
         """One of the (share, value) options."""
         draw, edges = self.rng.random(self.shape), np.cumsum([share for share, _ in options])
-        return np.select([draw < edge for edge in edges], [v for _, v in options], options[-1][1])
+        values = [value for _, value in options]
+        return np.asarray(np.select([draw < edge for edge in edges], values, values[-1]))
 
 
 def wide_scenes(rng: np.random.Generator, count: int, fewest: int, most: int) -> Scenes:
