@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from cirloc_shared.errors import CirlocError
@@ -23,6 +24,7 @@ def convert_encoder(model: Model, receiver: int, int8: bool) -> tuple[bytes, flo
 
     shapes = {"features": model.windows.shape[1:]}
     content = _convert("the encoder", encode, shapes, model.windows if int8 else None)
+    content = _nameless(content)
     scale, zero_point = Interpreter(model_content=content).get_output_details()[0]["quantization"]
     return content, float(scale) or 1.0, int(zero_point)
 
@@ -33,6 +35,15 @@ def convert_head(model: Model) -> bytes:
     if latents:
         shapes["latents"] = (receivers, latents)
     return _convert("the head", model.network.fuse, shapes, None)
+
+
+def _nameless(content: bytes) -> bytes:
+    """Keras numbers its layers as they are made, which must not change the encoder id."""
+    model = flatbuffer_utils.convert_bytearray_to_object(content)
+    for graph in model.subgraphs:
+        for i, tensor in enumerate(graph.tensors):
+            tensor.name = f"t{i}"
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def _convert(
@@ -69,6 +80,10 @@ def _convert(
                 converter.inference_output_type = tf.int8
             return bytes(converter.convert())
     except Exception as error:  # the converter has no one kind of exception
-        missing = re.search(r"TF Select ops: (.*)", str(error))
-        cause = f"TFLite lacks the operation {missing[1]}" if missing else f"{error!s:.400}"
+        missing = re.search(r"'tf\.(\w+)' op is neither", str(error))
+        cause = (
+            f"TFLite lacks the operation {missing[1]}"
+            if missing
+            else str(error).partition("\n")[0][:300]
+        )
         raise CirlocError(f"{name} cannot be converted: {cause}") from error

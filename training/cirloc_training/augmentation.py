@@ -69,9 +69,16 @@ class Augmenter:
         if anchors is None:
             features[moved] = features[-_SPOILED:]
             return
-        range_m[moved] -= ranges_m(truth[moved], anchors)
+        # A tag somewhere else, with echoes that are partly those of yet other places.
+        delay_m = np.where(inputs["heard"], range_m - ranges_m(truth, anchors), np.inf)
+        delay_m -= np.sort(delay_m, axis=1)[:, 1:2]
+        donor = rng.integers(len(truth), size=hit.shape), np.arange(len(anchors))
+        taken = (rng.random(hit.shape) < 2 * rng.random((_SPOILED, 1))) & (delay_m[donor] < np.inf)
+        features[moved][taken] = features[donor][taken]
+        delay_m = np.where(taken, delay_m[donor], np.nan_to_num(delay_m[moved], posinf=0))
         truth[moved, :2] += rng.normal(size=(_SPOILED, 2)) * size_m[1]
-        range_m[moved] += ranges_m(truth[moved], anchors)
+        range_m[moved] = ranges_m(truth[moved], anchors) + delay_m
+        range_m[moved] -= np.median(range_m[moved], axis=1, keepdims=True)
 
 
 def _fading(rng: np.random.Generator, windows: int, taps: int) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 import zipfile
 from collections.abc import Callable
@@ -24,71 +25,68 @@ CHECKPOINT_SHARE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
+class Cycle:
+    """A warm-up of the learning rate, a plateau, and a straight fall to almost nothing."""
+
     steps: int
     learning_rate: float
-    weight_decay: float
-    xla: bool  # it speeds up small operations, but slows convolutions on a CPU
-    seed: int = 0
-    minutes: float | None = None  # shortens the schedule, so that it ends in this time
+    minutes: float | None  # shortens the cycle, so that it ends in this time
+    checkpoint: Path
 
     def rate(self, step: int, progress: float) -> float:
-        """A warm-up, a plateau, and a straight fall to almost nothing."""
         return self.learning_rate * min((step + 1) / 50, 1, (1 - progress) / 0.7 + 0.005)
 
 
-def fit(
-    network: Any,
-    batch: Callable[[np.random.Generator, float], tuple[Any, Any]],
-    schedule: Schedule,
-    checkpoint: Path,
-) -> int:
-    """Train `network` on its `compute_loss`, and return the number of steps that were taken.
+class Trainer:
+    """Trains a network on its `compute_loss`."""
 
-    `batch` makes inputs and targets from random numbers and the share of the schedule that has
-    passed. The numbers depend on the seed and the step alone, so a run that goes on from
-    `checkpoint` ends with the same weights as one that was never interrupted.
-    """
-    optimizer = keras.optimizers.AdamW(
-        schedule.learning_rate, schedule.weight_decay, beta_2=0.99, global_clipnorm=2.0
-    )
-    kept = [weight for weight in network.trainable_weights if "kernel" not in weight.name]
-    optimizer.exclude_from_weight_decay(kept)
-    optimizer.build(network.trainable_weights)
-    network.compile(optimizer, jit_compile=schedule.xla)
-    state = [*network.weights, *optimizer.variables]
-    step, spent_s = _restore(checkpoint, state)
-    budget_s = 60 * (schedule.minutes or math.inf)
-    started = time.monotonic() - spent_s
-    due = time.monotonic() + CHECKPOINT_S
-    with tqdm(desc="training", total=schedule.steps, initial=step, mininterval=1) as bar:
-        while (progress := max(step / schedule.steps, spent_s / budget_s)) < 1:
-            optimizer.learning_rate = schedule.rate(step, progress)
-            rng = np.random.default_rng([schedule.seed, step])
-            loss = float(network.train_on_batch(*batch(rng, progress)))
-            if not math.isfinite(loss):
-                checkpoint.unlink(missing_ok=True)
-                raise CirlocError(f"training diverged at step {step}; try another --seed")
-            step, now = step + 1, time.monotonic()
-            spent_s = now - started
-            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            bar.update()
-            if now > due:
-                with atomic(checkpoint, force=True) as draft:
-                    np.savez(draft, [step, spent_s], *(each.numpy() for each in state))
-                due = now + max(CHECKPOINT_S, (time.monotonic() - now) / CHECKPOINT_SHARE)
-    return step
+    def __init__(self, network: Any, weight_decay: float, seed: int, xla: bool) -> None:
+        optimizer = keras.optimizers.AdamW(0.0, weight_decay, beta_2=0.99, global_clipnorm=2.0)
+        weights = network.trainable_weights
+        optimizer.exclude_from_weight_decay([each for each in weights if "kernel" not in each.name])
+        optimizer.build(weights)
+        network.compile(optimizer, jit_compile=xla)
+        self._network, self._seed = network, seed
+        self._state = [*network.weights, *optimizer.variables]
+        self.steps = 0  # of the cycles that have ended
 
+    def run(self, cycle: Cycle, batch: Callable[[np.random.Generator], Any], title: str) -> None:
+        """Go through `cycle`, or what its checkpoint leaves of it.
 
-def _restore(checkpoint: Path, state: list[Any]) -> tuple[int, float]:
-    if not checkpoint.exists():
-        return 0, 0.0
-    try:
-        with np.load(checkpoint) as saved:
-            (step, spent_s), *values = saved.values()
-        for variable, value in zip(state, values, strict=True):
-            variable.assign(value)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise CirlocError(f"{checkpoint} is damaged; delete it to start afresh") from error
-    log.info("resuming at step %d from %s", step, checkpoint)
-    return int(step), float(spent_s)
+        `batch` makes the inputs from random numbers that depend on the seed and the step alone.
+        So a run that resumes ends with the same weights as one that was never interrupted.
+        """
+        step, spent_s = self._restore(cycle.checkpoint)
+        budget_s = 60 * (cycle.minutes or math.inf)
+        started, due = time.monotonic() - spent_s, time.monotonic() + CHECKPOINT_S
+        pause_s = 0.2 if sys.stderr.isatty() else 10
+        with tqdm(desc=title, total=cycle.steps, initial=step, mininterval=pause_s) as bar:
+            while (progress := max(step / cycle.steps, spent_s / budget_s)) < 1:
+                self._network.optimizer.learning_rate = cycle.rate(step, progress)
+                rng = np.random.default_rng([self._seed, self.steps + step])
+                loss = float(self._network.train_on_batch(batch(rng)))
+                if not math.isfinite(loss):
+                    cycle.checkpoint.unlink(missing_ok=True)
+                    raise CirlocError(f"training diverged at step {step}; try another --seed")
+                step, now = step + 1, time.monotonic()
+                spent_s = now - started
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.update()
+                if now > due or step == cycle.steps or spent_s >= budget_s:
+                    with atomic(cycle.checkpoint, force=True) as draft:
+                        np.savez(draft, [step, spent_s], *(each.numpy() for each in self._state))
+                    due = now + max(CHECKPOINT_S, (time.monotonic() - now) / CHECKPOINT_SHARE)
+        self.steps += step
+
+    def _restore(self, checkpoint: Path) -> tuple[int, float]:
+        if not checkpoint.exists():
+            return 0, 0.0
+        try:
+            with np.load(checkpoint) as saved:
+                (step, spent_s), *values = saved.values()
+            for variable, value in zip(self._state, values, strict=True):
+                variable.assign(value)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise CirlocError(f"{checkpoint} is damaged; delete it to start afresh") from error
+        log.info("resuming at step %d from %s", self.steps + step, checkpoint)
+        return int(step), float(spent_s)

@@ -16,7 +16,6 @@ FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
 LANDMARKS = 64
 MAX_EXTENT_M = 10_000
-VALIDATION_SLICE_M, VALIDATION_SHARE = 0.4, 0.06
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +24,17 @@ class Labelled:
     splits: Sequence[Split]
 
     @classmethod
-    def of(cls, recordings: Sequence[Recording], holdout: str | None) -> "Labelled":
+    def of(
+        cls, recordings: Sequence[Recording], holdout: str | None, validation: tuple[float, float]
+    ) -> "Labelled":
+        """`validation` is the length in metres of the validation stretches, and their share."""
         splits, names = [], [fingerprint(recording) for recording in recordings]
         for i, recording in enumerate(recordings):
             if names[i] in names[:i]:
                 raise CirlocError(f"{recording.path} is given twice, or is a copy of another")
             recording.truth()
             whole = split(recording, holdout, validation_share=0)
-            checks = slices(recording, whole.train, VALIDATION_SLICE_M, VALIDATION_SHARE)
+            checks = slices(recording, whole.train, *validation)
             splits.append(Split(np.setdiff1d(whole.train, checks), checks, whole.test))
         return cls(recordings, splits)
 

@@ -31,18 +31,23 @@ class Model:
     windows: NDArray[np.float32]  # [window, tap, channel]: features that set the int8 scales
 
     @classmethod
+    def untrained(cls, card: Card, windows: NDArray[np.float32]) -> "Model":
+        with silenced():  # TensorFlow's first operation reports on its search for a GPU
+            return cls(card, Network(card), windows)
+
+    @classmethod
     def read(cls, path: Path | str) -> "Model":
         card = read_card(Path(path))
-        network = Network(card)
         try:
             with np.load(Path(path, WEIGHTS)) as saved:
                 windows, *weights = saved.values()
             if not all(np.isfinite(each).all() for each in (windows, *weights)):
                 raise ValueError("it holds NaN or infinity")
-            network.set_weights(weights)
+            model = cls.untrained(card, windows)
+            model.network.set_weights(weights)
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise CirlocError(f"the model {path} is damaged: {WEIGHTS}: {error!s:.200}") from error
-        return cls(card, network, windows)
+        return model
 
     def write(self, folder: Path) -> None:
         (folder / CARD).write_text(schema.to_json(self.card))

@@ -42,32 +42,30 @@ class Settings:
 @dataclass(frozen=True, slots=True)
 class Recipe:
     preparation: Preparation
-    batch: int
-    learning_rate: float
-    weight_decay: float
     steps: Callable[[int], int]  # from the number of bursts
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.5
+    batch: int = 128
+    validation: tuple[float, float] = (0.4, 0.2)  # the stretches' length in metres, and share
+    last_share: float = 0.3  # of the steps, which train on the validation stretches too
 
 
-def _by_root(bursts: int, factor: int) -> int:
-    """A larger survey is mostly a denser one, which needs fewer passes."""
-    return factor * min(max(math.isqrt(bursts), 25), 500)
-
-
-def recipe(arch: str, latents: int) -> Recipe:
+def recipe(arch: str | None, latents: int = DEFAULT_LATENTS, tuning: bool = False) -> Recipe:
     if arch in DESIGNS:
-        return Recipe(
-            Preparation("paper"),
-            50,
-            DESIGNS[arch].learning_rate,
-            0.01,
-            lambda n: min(max(2 * n, 1500), 200_000),
-        )
+        rate = DESIGNS[arch].learning_rate
+        return Recipe(Preparation("paper"), _hundred_epochs, rate, 0.01, 50, (1.0, 0.06), 0)
+    how = Recipe(Preparation("first_path" if latents else "timing"), _by_root(50))
     if arch == "paper":
-        return Recipe(Preparation("paper"), 128, 2e-3, 0.3, lambda n: _by_root(n, 100))
-    return Recipe(
-        Preparation("first_path" if latents else "timing"),
-        128,
-        2e-3,
-        0.5,
-        lambda n: _by_root(n, 50),
-    )
+        how = Recipe(Preparation("paper"), _by_root(100), weight_decay=0.3)
+    if tuning:  # gently, so as to keep what a short survey does not repeat
+        return Recipe(how.preparation, _by_root(20), 1e-3, 0.1)
+    return how
+
+
+def _hundred_epochs(bursts: int) -> int:
+    return min(max(2 * bursts, 1500), 200_000)
+
+
+def _by_root(factor: int) -> Callable[[int], int]:
+    """A larger survey is mostly a denser one, which needs fewer passes."""
+    return lambda bursts: factor * min(max(math.isqrt(bursts), 25), 500)

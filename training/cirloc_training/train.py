@@ -32,7 +32,7 @@ MIN_BURSTS = 20
 XLA_STEPS = 1000  # fewer do not repay the compiling
 SAMPLE_TAPS = 4_000_000
 INT8_WINDOWS = 1024
-LEAST_MAX_RADIUS_M = 5.0
+LEAST_MAX_RADIUS_M = 10.0
 
 
 def train(
@@ -54,7 +54,7 @@ def train(
     with ExitStack() as stack:
         recordings = [stack.enter_context(Recording(paths[0], settings.site))]
         recordings += [stack.enter_context(Recording(p, recordings[0].site)) for p in paths[1:]]
-        survey = Labelled.of(recordings, settings.holdout)
+        survey = Labelled.of(recordings, settings.holdout, recipe(settings.arch).validation)
         card = plan(survey, settings, parent)
         beside = out.resolve()
         beside.parent.mkdir(parents=True, exist_ok=True)
@@ -70,15 +70,15 @@ def train(
             )
         model = _build(card, settings, encoder, store[training[:: -(-len(training) // 512)]])
         key = sha256(repr((model.card, replace(settings, site=None))).encode())[:8]
-        checkpoint = beside.with_name(f"{beside.name}.{key}.resume.npz")
-        _fit(model, settings, store, training, checkpoint)
-        _scale_radius(model, store[validation[:: -(-len(validation) // 4096)]])
+        checkpoints = [beside.with_name(f"{beside.name}.{key}.resume-{i}.npz") for i in (1, 2)]
+        _fit(model, settings, store, validation, checkpoints)
         with atomic(out, force, CARD) as draft:
             model.write(draft)
             most = SAMPLE_TAPS // (len(card.manifest.site.names) * card.manifest.site.radio.taps)
             sample = survey.chunks(thinned(survey.rows("train", "validation"), max(most, 200)))
             write_recording(draft / SAMPLE, card.manifest.site, sample)
-    checkpoint.unlink(missing_ok=True)
+    for checkpoint in checkpoints:
+        checkpoint.unlink(missing_ok=True)
     return model
 
 
@@ -93,7 +93,7 @@ def _fill(store: ExampleFile, survey: Labelled, rows: Sequence[Rows], card: Card
 
 def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "Model":
     # TensorFlow takes seconds to load, so mistakes in the input are found first.
-    from cirloc_training.model import Model, Network  # isort: skip
+    from cirloc_training.model import Model  # isort: skip
     import keras
 
     from cirloc_training.networks.encoders import describe_trunk
@@ -109,7 +109,7 @@ def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "M
         card = replace(card, latents=latents, encoder=describe_trunk(trunk))
     windows = sample.features[sample.heard] if card.latents else np.empty(0)
     windows = np.random.default_rng(0).permutation(windows)[:INT8_WINDOWS].astype(np.float32)
-    model = Model(card, Network(card), windows)
+    model = Model.untrained(card, windows)
     if encoder is not None:
         model.network.encoders.trunk.set_weights(trunk.get_weights())
     if settings.start_from:
@@ -118,34 +118,44 @@ def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "M
 
 
 def _fit(
-    model: "Model", settings: Settings, store: ExampleFile, rows: Rows, checkpoint: Path
+    model: "Model",
+    settings: Settings,
+    store: ExampleFile,
+    validation: Rows,
+    checkpoints: Sequence[Path],
 ) -> None:
-    from cirloc_training.fit import Schedule, fit
+    """Train without `validation`, scale the error radius on it, then train on all of `store`."""
+    from cirloc_training.fit import Cycle, Trainer
 
-    card = model.card
-    how = recipe(card.manifest.arch, card.latents)
-    if settings.start_from:  # gently, so as to keep what a short survey does not repeat
-        how = replace(how, learning_rate=how.learning_rate / 2, weight_decay=how.weight_decay / 5)
-    steps = settings.steps or how.steps(len(rows)) // (3 if settings.start_from else 1)
+    card, started = model.card, time.monotonic()
+    how = recipe(card.manifest.arch, card.latents, tuning=settings.start_from is not None)
+    steps = settings.steps or how.steps(len(store) - len(validation) * (not how.last_share))
+    # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
     xla = card.manifest.arch not in DESIGNS and card.encoder is None and steps >= XLA_STEPS
-    schedule = Schedule(
-        steps, how.learning_rate, how.weight_decay, xla, card.seed, settings.minutes
-    )
+    trainer = Trainer(model.network, how.weight_decay, card.seed, xla)
     augment = Augmenter(card, Exemplifier(card.manifest).shape, how.batch)
 
-    def batch(rng: np.random.Generator, progress: float) -> tuple[Any, None]:
-        return augment(store[rng.choice(rows, how.batch)], rng), None
+    def run(title: str, bursts: int, share: int, rate: float, checkpoint: Path) -> None:
+        cycle = Cycle(
+            share, rate, settings.minutes and settings.minutes * share / steps, checkpoint
+        )
+        trainer.run(cycle, lambda rng: augment(store[rng.choice(bursts, how.batch)], rng), title)
 
-    log.info("training %s in %d-D on %s bursts", card.manifest.arch, card.dims, f"{len(rows):,}")
-    started = time.monotonic()
-    taken = fit(model.network, batch, schedule, checkpoint)
-    model.card = replace(card, steps=taken, planned_steps=steps, seconds=time.monotonic() - started)
+    log.info("training %s in %d-D on %s bursts", card.manifest.arch, card.dims, f"{len(store):,}")
+    last = int(steps * how.last_share)
+    run("training", len(store) - len(validation), steps - last, how.learning_rate, checkpoints[0])
+    _scale_radius(model, store[validation[:: -(-len(validation) // 4096)]])
+    if last:
+        run("finishing", len(store), last, 0.4 * how.learning_rate, checkpoints[1])
+    seconds = time.monotonic() - started
+    model.card = replace(model.card, steps=trainer.steps, planned_steps=steps, seconds=seconds)
 
 
 def _scale_radius(model: "Model", validation: Examples) -> None:
     position, radius_m = model.estimate(validation)
     error = np.hypot(*(position - validation.position)[:, :2].T)
-    scale = float(np.quantile(error / radius_m, 0.95))
+    # A little under 95%, as the finished model has no gaps where these bursts are.
+    scale = float(np.quantile(error / radius_m, 0.94))
     model.network.radius_scale.assign(scale)
     most = max(LEAST_MAX_RADIUS_M, 3 * scale * float(np.quantile(radius_m, 0.99)))
     manifest = replace(

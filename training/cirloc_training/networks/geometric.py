@@ -71,7 +71,8 @@ class GeometricHead(keras.Layer):
         guess, _ = self.regressor(x)
         heard = ops.transpose(x["heard"])
         latents = ops.transpose(x["latents"], (1, 0, 2)) if "latents" in x else heard[..., None]
-        delay, doubt = (latents[..., i] if i < self._latents else 0 * heard for i in (0, 1))
+        # `heard - 1` is zero where it counts. TFLite would fold `0 * heard` to a fixed batch size.
+        delay, doubt = (latents[..., i] if i < self._latents else heard - 1 for i in (0, 1))
         range_m, log_sigma = ops.transpose(x["range_m"]) - delay, 1.2 * doubt - 0.3
         start = ops.stop_gradient(guess)
         distance, slopes = self._linearize(start)

@@ -26,11 +26,17 @@ class Doubt(keras.Layer):
         logs = ops.log(ops.stop_gradient(evidence) + 0.01)
         return ops.clip(logs[:, 0] + self.network(logs / 2)[:, 0], -6, 6)
 
+    def radius_m(self, evidence: Array) -> Array:
+        """Large radii are doubled: training has shown only a few of the ways to go wrong."""
+        radius_m = ops.exp(self(evidence))
+        return radius_m + ops.relu(radius_m - 0.3)
+
 
 def quantile_loss(log_radius: Array, error_m: Array) -> Array:
-    """Least where a share COVERAGE of the errors lie within the radius."""
+    """Least where COVERAGE of the errors lie within the radius, and no large one far beyond it."""
     excess = ops.log(ops.stop_gradient(error_m)) - log_radius
-    return ops.maximum(COVERAGE * excess, (COVERAGE - 1) * excess)
+    wrong = ops.cast(error_m > 0.7, "float32") * ops.relu(excess - 0.5)
+    return ops.maximum(COVERAGE * excess, (COVERAGE - 1) * excess) + 10 * wrong
 
 
 def outside_m(card: Card, position: Array) -> Array:

@@ -83,7 +83,7 @@ class Network(keras.Model):
         estimate = self.head.call(x)
         radius_m = self.radius_scale
         if self.doubt is not None:
-            radius_m = radius_m * ops.exp(self.doubt(ops.stack(estimate.evidence, 1)))
+            radius_m = radius_m * self.doubt.radius_m(ops.stack(estimate.evidence, 1))
         radius_m = radius_m + outside_m(self._card, estimate.position)
         return {"position": estimate.position + self._centre, "radius_m": radius_m}
 
