@@ -17,11 +17,10 @@ from cirloc_training.calibration import calibrate
 from cirloc_training.card import CARD, is_model
 from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, levenberg_marquardt
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
+from cirloc_training.labelled import known_height_m
 from cirloc_training.locate import Chain
 from cirloc_training.splits import Rows, trained_on
 
-LEVEL_M = 0.1
-"""The baselines take the height as known if it deviates less than this."""
 DISCARD_M = 10.0
 SIGMA_OF_RESOLUTION = 0.3
 """The EKF's range noise, as a share of the speed of light over the bandwidth."""
@@ -69,11 +68,6 @@ def with_median(method: Method, width: int) -> Method:
         return median_filter(method.locate(chunks, tag, time_s), tag, time_s, width)
 
     return replace(method, name=f"{method.name}, median of {width}", locate=locate, filtered=True)
-
-
-def known_height_m(truth: Matrix) -> float | None:
-    """The height of a survey's [burst, 3] positions, or None if it varies."""
-    return float(np.median(truth[:, 2])) if truth[:, 2].std() < LEVEL_M else None
 
 
 def baseline(name: str, recording: Recording, scored: Rows) -> Method:
