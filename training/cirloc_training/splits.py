@@ -27,19 +27,22 @@ _GOLDEN = (5**0.5 - 1) / 2
 @dataclass(frozen=True, slots=True)
 class Split:
     train: Rows
-    validation: Rows  # for choosing an epoch and scaling the error radius
+    validation: Rows  # for scaling the error radius
     test: Rows  # what `--holdout` names
 
 
 def split(
-    recording: Recording, holdout: str | None = None, validation_share: float = VALIDATION_SHARE
+    recording: Recording,
+    holdout: str | None = None,
+    validation_share: float = VALIDATION_SHARE,
+    validation_m: float = VALIDATION_SLICE_M,
 ) -> Split:
     """Hold out what `holdout` names, and cut stretches of track from the rest to validate on."""
     test = held_out(recording, holdout) if holdout is not None else np.empty(0, np.int64)
     rest = np.setdiff1d(np.arange(len(recording)), test, assume_unique=True)
     if not len(rest):
         raise CirlocError(f"--holdout {holdout} leaves nothing of {recording.path} to train on")
-    validation = slices(recording, rest, VALIDATION_SLICE_M, validation_share)
+    validation = slices(recording, rest, validation_m, validation_share)
     return Split(np.setdiff1d(rest, validation, assume_unique=True), validation, test)
 
 
