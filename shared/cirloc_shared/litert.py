@@ -1,12 +1,15 @@
 """Runs a TFLite model on batches of any size."""
 
+import itertools
 import platform
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.quiet import silenced
 
 if platform.machine() == "armv7l":  # the same marker as in setup.cfg
     from tflite_runtime.interpreter import Interpreter
@@ -15,6 +18,7 @@ else:
 
 BATCH_SIZES = (4, 32, 128)
 """Resizing an interpreter costs more than padding, so there is one for each of these sizes."""
+_loads = itertools.count()  # LiteRT announces its kernels at a process's first
 
 
 class _Sized:
@@ -43,7 +47,8 @@ class Runner:
 
     def __init__(self, content: bytes, name: str, width: int = 1) -> None:
         try:
-            self._sized = {size: _Sized(content, size, width) for size in BATCH_SIZES}
+            with silenced() if next(_loads) == 0 else nullcontext():
+                self._sized = {size: _Sized(content, size, width) for size in BATCH_SIZES}
         except (ValueError, RuntimeError) as error:
             raise CirlocError(f"{name} does not load as a TFLite model: {error}") from error
 

@@ -15,7 +15,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_training.card import CARD, WEIGHTS, Card, read_card
 from cirloc_training.examples import Examples, Exemplifier
-from cirloc_training.quiet import silenced
+from cirloc_shared.quiet import silenced
 from cirloc_training.splits import Rows
 
 with silenced():

@@ -1,4 +1,4 @@
-"""Keeps TensorFlow's chatter off the console."""
+"""Keeps TensorFlow's and LiteRT's chatter off the console."""
 
 import os
 import sys
