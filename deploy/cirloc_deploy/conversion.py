@@ -12,8 +12,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.litert import Interpreter
-from cirloc_training.model import Model
 from cirloc_shared.quiet import silenced
+from cirloc_training.model import Model
 
 
 def convert_encoder(model: Model, receiver: int, int8: bool) -> tuple[bytes, float, int]:

@@ -10,7 +10,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Labels, Measurements, Recording
 from cirloc_shared.site import Point
 from cirloc_training.card import Frame
-from cirloc_training.splits import Rows, Split, fingerprint, slices, split
+from cirloc_training.splits import Rows, Split, fingerprint, split
 
 FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
@@ -28,14 +28,13 @@ class Labelled:
         cls, recordings: Sequence[Recording], holdout: str | None, validation: tuple[float, float]
     ) -> "Labelled":
         """`validation` is the length in metres of the validation stretches, and their share."""
+        length_m, share = validation
         splits, names = [], [fingerprint(recording) for recording in recordings]
         for i, recording in enumerate(recordings):
             if names[i] in names[:i]:
                 raise CirlocError(f"{recording.path} is given twice, or is a copy of another")
             recording.truth()
-            whole = split(recording, holdout, validation_share=0)
-            checks = slices(recording, whole.train, *validation)
-            splits.append(Split(np.setdiff1d(whole.train, checks), checks, whole.test))
+            splits.append(split(recording, holdout, validation_share=share, validation_m=length_m))
         return cls(recordings, splits)
 
     def rows(self, *parts: str) -> list[Rows]:

@@ -12,10 +12,10 @@ from cirloc_shared import schema
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Fixes
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.quiet import silenced
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_training.card import CARD, WEIGHTS, Card, read_card
 from cirloc_training.examples import Examples, Exemplifier
-from cirloc_shared.quiet import silenced
 from cirloc_training.splits import Rows
 
 with silenced():
