@@ -6,17 +6,20 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from cirloc_central import client
 from cirloc_central.outputs import mqtt
 from cirloc_central.outputs.mqtt import Mqtt
 from cirloc_deploy.certificates import issue
 from cirloc_shared.errors import CirlocError
 from tests.outputs import MANIFEST, SITE, free_port, positions, until
+from tests.support import PATIENT, replay
 
 MOSQUITTO = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
 
@@ -164,3 +167,25 @@ def test_unsafe_or_malformed_brokers_are_refused(url, message):
     ):
         Mqtt(url.format(port=own.getsockname()[1]))
     assert "sesame" not in str(caught.value)
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+def test_a_real_server_feeds_the_broker_and_prometheus(broker, local, recording):
+    ports = free_port(), free_port()
+    server = local.start_server("--mqtt", broker.url, "--metrics", ports[0], *PATIENT)
+    server.logged("MQTT broker at .* (is connected)")
+    for name in local.site.names:
+        local.start_agent(name, *["--metrics", ports[1]] * (name == "0"))
+    outcome, truth = replay(local, client.Client(server.address), recording, seconds=1, tags=3)
+    until(lambda: set(broker.ids()) == {1, 2, 3})
+    for _, message in broker.heard:
+        assert np.linalg.norm(truth - message["position"]["coordinates"], axis=1).min() < 1
+
+    def scrape(port):
+        url = f"http://127.0.0.1:{port}/metrics"
+        return build_opener(ProxyHandler({})).open(url, timeout=10).read().decode()
+
+    until(lambda: f"cirloc_server_positions_total {len(outcome.positions)}.0" in scrape(ports[0]))
+    assert 'cirloc_agent_records_received_total{receiver="0"} 0.0' not in scrape(ports[1])
+    for port in ports:
+        subprocess.run(["promtool", "check", "metrics"], input=scrape(port), text=True, check=True)
