@@ -1,10 +1,8 @@
 """Made-up positions and statuses for the tests of the outputs."""
 
-import socket
-import time
-
 import numpy as np
 
+from cirloc_deploy.processes import wait_until
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.columns import Positions
@@ -54,13 +52,4 @@ def positions(tags, first=0, late=False, at=None):
 
 
 def until(condition, seconds=15):
-    end = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < end, "it did not happen in time"
-        time.sleep(0.02)
-    return found
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return wait_until(condition, seconds, "the output")

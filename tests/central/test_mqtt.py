@@ -18,8 +18,8 @@ from cirloc_central.outputs import mqtt
 from cirloc_central.outputs.mqtt import Mqtt
 from cirloc_deploy.certificates import issue
 from cirloc_shared.errors import CirlocError
-from tests.outputs import MANIFEST, SITE, free_port, positions, until
-from tests.support import PATIENT, replay
+from tests.outputs import MANIFEST, SITE, positions, until
+from tests.support import PATIENT, free_port, replay
 
 MOSQUITTO = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
 
