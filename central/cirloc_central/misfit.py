@@ -11,7 +11,8 @@ from cirloc_shared.status import Alarm
 WORSE = 2.0
 """A burst fits badly if its radius is so many times the survey's median in its cell."""
 ALARM_SHARE, CLEAR_SHARE = 0.5, 0.3
-VERDICT_BURSTS = 60
+SPOTS, LEAST_SPOTS = 8, 24
+"""Each of a cell's 8 x 8 spots votes with its latest burst, so a parked tag has little say."""
 MOST_WAITING = 4096
 
 
@@ -20,7 +21,7 @@ class Misfit:
         cells = np.array(manifest.survey_radius_m).reshape(-1, 3)
         self._cells = cells[np.argsort(_key(cells))]
         self._keys = _key(self._cells)
-        self._seen, self._bad = np.zeros(len(cells)), np.zeros(len(cells))
+        self._verdict = np.zeros((len(cells), SPOTS, SPOTS), np.int8)  # 1 bad, -1 good, 0 unseen
         self._raised = np.zeros(len(cells), bool)
         self._waiting: list[tuple[NDArray[np.float32], NDArray[np.float32]]] = []
         self._count = 0
@@ -39,13 +40,13 @@ class Misfit:
         radius_m = radius_m * working**1.5
         key = _key(position)
         cell = np.minimum(self._keys.searchsorted(key), len(self._keys) - 1)
-        cell, radius_m = cell[self._keys[cell] == key], radius_m[self._keys[cell] == key]
-        self._seen += np.bincount(cell, minlength=len(self._keys))
-        self._bad += np.bincount(cell, radius_m > WORSE * self._cells[cell, 2], len(self._keys))
-        due = self._seen >= VERDICT_BURSTS
+        known = self._keys[cell] == key
+        cell, inside = cell[known], position[known, :2] / SURVEY_CELL_M % 1
+        x, y = np.minimum(inside * SPOTS, SPOTS - 1).astype(np.intp).T
+        self._verdict[cell, x, y] = np.where(radius_m[known] > WORSE * self._cells[cell, 2], 1, -1)
+        seen, bad = (self._verdict != 0).sum(axis=(1, 2)), (self._verdict > 0).sum(axis=(1, 2))
         limit = np.where(self._raised, CLEAR_SHARE, ALARM_SHARE)
-        self._raised[due] = (self._bad > limit * self._seen)[due]
-        self._seen[due] = self._bad[due] = 0
+        self._raised = (seen >= LEAST_SPOTS) & (bad > limit * seen)
 
     def alarms(self) -> Iterator[Alarm]:
         for x, y, _ in self._cells[self._raised]:

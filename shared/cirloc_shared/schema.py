@@ -5,6 +5,7 @@ import difflib
 import json
 import sys
 import tomllib
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -13,6 +14,7 @@ from cirloc_shared.errors import CirlocError
 
 T = TypeVar("T")
 MAX_DOCUMENT_BYTES = 16 << 20
+_hints = cache(get_type_hints)
 _WORDS = {float: "a finite number", int: "a whole number", str: "text", bool: "true or false"}
 
 
@@ -92,7 +94,7 @@ def _build(kind: Any, table: dict[str, Any], prefix: str) -> Any:
     for name, field in fields.items():
         optional = not (field.default is field.default_factory is dataclasses.MISSING)
         require(optional or name in table, prefix + name, "this key is missing")
-    hints = get_type_hints(kind)
+    hints = _hints(kind)
     values = {name: _convert(hints[name], item, prefix + name) for name, item in table.items()}
     try:
         return kind(**values)
