@@ -33,7 +33,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Train a network for `cirloc solve --weights`, on simulated pseudo-ranges alone."""
-    from cirloc_training.quiet import silenced
+    from cirloc_shared.quiet import silenced
 
     with silenced():
         from cirloc_training.irls.train import Recipe, train_solver

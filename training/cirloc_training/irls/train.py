@@ -16,10 +16,10 @@ from cirloc_central.solvers.solver import Solver
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.geometry import Array
+from cirloc_shared.quiet import silenced
 from cirloc_training.irls.network import IrlsNet
 from cirloc_training.irls.paper import PaperNet
 from cirloc_training.irls.simulation import Scenes, paper_scenes, wide_scenes
-from cirloc_training.quiet import silenced
 
 log = logging.getLogger(__name__)
 
