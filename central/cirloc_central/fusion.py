@@ -23,8 +23,8 @@ class NetworkHead:
         manifest = self._manifest = bundle.manifest
         entries = [manifest.encoders[name] for name in manifest.site.names if manifest.latents]
         # Whole rows, since numpy is slow to broadcast along a short last axis.
-        self._scale = np.float32([[entry.scale] * manifest.latents for entry in entries])
-        self._zero = np.float32([[entry.zero_point] * manifest.latents for entry in entries])
+        self._scale = np.array([[e.scale] * manifest.latents for e in entries], np.float32)
+        self._zero = np.array([[e.zero_point] * manifest.latents for e in entries], np.float32)
         self._run = Runner(bundle.file(HEAD), HEAD)
 
     def __call__(self, bursts: Bursts, range_m: NDArray[np.float32]) -> Fixes:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import NDArray
 from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.litert import Interpreter
 from cirloc_shared.quiet import silenced
 from cirloc_training.model import Model
 

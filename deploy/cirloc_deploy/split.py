@@ -181,7 +181,7 @@ def _check_batch_sizes(bundle: Bundle, fuse: Fuser, cir: Any, bursts: Bursts) ->
     results = []
     for size in (1, 13, 2 * BATCH_SIZES[-1]):
         rows = np.zeros(size, np.int64)
-        latents = np.float32([encoder.encode(cir[rows])[1][-1] for encoder in encoders])
+        latents = np.array([encoder.encode(cir[rows])[1][-1] for encoder in encoders], float)
         results.append((latents, fuse(bursts[rows]).position[-1]))
     tolerance = 4 if bundle.manifest.latent_type == "int8" else 0.01
     for latents, position in results:
@@ -207,7 +207,7 @@ def _survey_radii(fixes: Fixes) -> tuple[Point, ...]:
 
 def _rate(bundle: Bundle, sample: Measurements) -> float:
     encode = Encoder(bundle, bundle.manifest.site.names[0])
-    cir = np.resize(sample.cir[sample.heard][:256], (256, *sample.cir.shape[2:]))
+    cir = sample.cir[sample.heard].take(np.arange(256), axis=0, mode="wrap")
     windows = Windows(np.zeros(256, np.uint32), np.zeros(256, np.int64), cir)
     started = time.thread_time()
     for _ in range(40):

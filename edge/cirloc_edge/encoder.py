@@ -27,12 +27,12 @@ class Encoder:
         self._base = TimeBase.of(manifest.site.radio)
         self._prepare = Preparer(manifest.preparation, manifest.site.radio)
         entry = manifest.encoders.get(receiver)
-        self._run = entry and Runner(bundle.file(entry.file), entry.file)
+        self._run = Runner(bundle.file(entry.file), entry.file) if entry else None
         if manifest.test.cir:
             self._check(receiver)
 
     def __call__(self, windows: Windows) -> tuple[Records, NDArray[np.bool_]]:
-        """A record for each window, and which of them held a signal and are worth sending."""
+        """A record for each window, and which of them are worth sending; see `Prepared.usable`."""
         count, step = len(windows), max(32, BLOCK_TAPS // windows.cir.shape[1] // 128 * 128)
         latents = np.empty((count, self.manifest.latents), self.manifest.latent_type)
         shift_taps, usable = np.empty(count, np.float32), np.empty(count, bool)

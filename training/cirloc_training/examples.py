@@ -53,7 +53,7 @@ class Exemplifier:
             features.reshape(len(bursts), *self.shape),
             self._base.relative_m(t_cir, heard, self._offset_s),
             heard,
-            np.zeros((len(bursts), 3), np.float32) if position is None else np.float32(position),
+            (np.zeros((len(bursts), 3)) if position is None else position).astype(np.float32),
         )
 
 

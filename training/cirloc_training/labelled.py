@@ -74,7 +74,8 @@ def known_height_m(position: NDArray[np.float64]) -> float | None:
 def landmarks(places: NDArray[np.float64]) -> tuple[tuple[tuple[float, float], ...], float]:
     """A few of [place, 2] that are far apart, and how far a place can be from the nearest."""
     places = np.unique(places.round(1), axis=0)
-    chosen, gap = [], np.full(len(places), np.inf)
+    chosen: list[tuple[float, float]] = []
+    gap = np.full(len(places), np.inf)
     while len(chosen) < LANDMARKS and gap.max() > 0:
         x, y = places[gap.argmax()].tolist()
         chosen.append((x, y))

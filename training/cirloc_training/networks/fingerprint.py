@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from cirloc_shared.geometry import Array, centred
@@ -67,7 +66,7 @@ class FingerprintHead(keras.Layer):
         place = self.map(ops.stop_gradient(position) * (2 / self._size_m))
         expected = self.times(ops.expand_dims(place, 0))
         misfit = ops.transpose(x["range_m"]) - expected[..., 0] * (self._size_m + 4)
-        log_sigma = ops.clip(expected[..., 1] * np.float32(2), -4, 3)
+        log_sigma = ops.clip(2 * expected[..., 1], -4, 3)
         weight = ops.exp(-2 * log_sigma) * heard
         squares = ops.square(centred(ops, misfit, weight, 0)) * weight
         surprise = ops.sum(squares, axis=0) / ops.maximum(ops.sum(heard, axis=0) - 1, 1)

@@ -41,7 +41,7 @@ class Corrector(keras.Layer):
         self.last = PerReceiver(receivers, _WIDTH, 2 + card.dims, 0.1, "last")
 
     def call(self, latents: Array, position: Array, distance: Array, misfit: Array) -> Array:
-        waves = np.float32([_PLACE_WAVES.real, _PLACE_WAVES.imag, np.zeros(_WAVES)])
+        waves = np.array([_PLACE_WAVES.real, _PLACE_WAVES.imag, np.zeros(_WAVES)], np.float32)
         place = ops.concatenate([position / self._size_m, *_waves(ops.matmul(position, waves))], 1)
         misfits = [misfit * ops.rsqrt(0.25 + misfit * misfit), ops.clip(misfit / 5, -4, 4)]
         parts = [
@@ -61,7 +61,7 @@ def _waves(phase: Array) -> list[Array]:
 class GeometricHead(keras.Layer):
     def __init__(self, card: Card) -> None:
         super().__init__(name="head")
-        anchors = np.float32(card.manifest.site.positions - card.frame.centre)
+        anchors = (np.array(card.manifest.site.positions) - card.frame.centre).astype(np.float32)
         self._anchors, self._dims = [anchors[:, i : i + 1] for i in range(3)], card.dims
         self._latents = card.latents
         self.regressor = Regressor(card, (128, 128))
@@ -75,43 +75,54 @@ class GeometricHead(keras.Layer):
         delay, doubt = (latents[..., i] if i < self._latents else heard - 1 for i in (0, 1))
         range_m, log_sigma = ops.transpose(x["range_m"]) - delay, 1.2 * doubt - 0.3
         start = ops.stop_gradient(guess)
-        distance, slopes = self._linearize(start)
-        weight = ops.exp(-2 * log_sigma) * heard
-        misfit = centred(ops, range_m - distance, weight, 0)
-        rough_weight = weight = robust(weight, misfit * ops.rsqrt(1 + 0.1 * weight))
-        step = least_squares(ops, slopes, misfit, weight, [2.0] * self._dims, 0)
-        rough = self._moved(start, step.move)
+        rough, rough_weight = self._rough_step(start, range_m, ops.exp(-2 * log_sigma) * heard)
 
         start = ops.stop_gradient(rough) + x.get("jitter_m", 0.0)
         distance, slopes = self._linearize(start)
-        misfit = ops.stop_gradient(centred(ops, range_m - distance, weight, 0)) * heard
+        misfit = ops.stop_gradient(centred(ops, range_m - distance, rough_weight, 0)) * heard
         out = self.corrector(latents, start, distance, misfit)
         misfit = range_m - distance - out[0] * (0.3 + ops.stop_gradient(ops.exp(log_sigma)))
         fine_sigma = 5 * ops.tanh((log_sigma + out[1]) / 5) - 0.3
         slopes = [slope + out[2 + i] for i, slope in enumerate(slopes)]
-        prior = weight = ops.exp(-2 * fine_sigma) * heard
+        prior = ops.exp(-2 * fine_sigma) * heard
+        position, weight, evidence = self._fine_step(
+            start, slopes, misfit, prior, ops.sum(heard, 0)
+        )
+        evidence += [ops.sum(each, axis=0) for each in (rough_weight, prior, weight)]
+        pairs = (position, guess), (position, start), (rough, guess)
+        evidence += [distance_m(*pair) for pair in pairs]
+        if truth is None:
+            return Estimate(position, evidence, None)
+
+        earlier = distance_m(guess, truth) + distance_m(rough, truth)
+        links = misfit_loss(range_m - self._linearize(truth)[0], log_sigma, heard)
+        links += misfit_loss(
+            misfit - _along(slopes, _coordinates(truth - start)), fine_sigma, heard
+        )
+        loss = distance_m(position, truth) + 0.3 * earlier + _LINK_WEIGHT * links
+        return Estimate(position, evidence, loss)
+
+    def _rough_step(self, start: Array, range_m: Array, weight: Array) -> tuple[Array, Array]:
+        """Step 2's position, and the weights that it used."""
+        distance, slopes = self._linearize(start)
+        misfit = centred(ops, range_m - distance, weight, 0)
+        weight = robust(weight, misfit * ops.rsqrt(1 + 0.1 * weight))  # `start` is off too
+        step = least_squares(ops, slopes, misfit, weight, [2.0] * self._dims, 0)
+        return self._moved(start, step.move), weight
+
+    def _fine_step(
+        self, start: Array, slopes: list[Array], misfit: Array, prior: Array, count: Array
+    ) -> tuple[Array, Array, list[Array]]:
+        """Step 3's position, solved again with outliers weighted down; its weights; its fit."""
+        weight = prior
         for _ in range(2):
             step = least_squares(ops, slopes, misfit, weight, [1.0] * self._dims, 0)
             left = centred(ops, misfit - _along(slopes, step.move), weight, 0)
             weight = robust(prior, left)
-        position = self._moved(start, step.move)
-        count, squares = ops.sum(heard, axis=0), left * left
-        surprise = ops.sum(squares * weight, axis=0) / ops.maximum(count - self._dims - 1, 1)
-        evidence = [
-            ops.sqrt(step.variance[0] * (0.3 + surprise)),
-            *(surprise, count, ops.max(squares * prior, axis=0)),
-            *(ops.sum(each, axis=0) for each in (rough_weight, prior, weight)),
-            *(distance_m(a, b) for a, b in ((position, guess), (position, start), (rough, guess))),
-        ]
-        if truth is None:
-            return Estimate(position, evidence, None)
-
-        errors = 0.3 * (distance_m(guess, truth) + distance_m(rough, truth))
-        misfit -= _along(slopes, _coordinates(truth - start))
-        links = misfit_loss(range_m - self._linearize(truth)[0], log_sigma, heard)
-        links += misfit_loss(misfit, fine_sigma, heard)
-        loss = errors + distance_m(position, truth) + _LINK_WEIGHT * links
-        return Estimate(position, evidence, loss)
+        surprise = ops.sum(left * left * weight, axis=0) / ops.maximum(count - self._dims - 1, 1)
+        sigma_m = ops.sqrt(step.variance[0] * (0.3 + surprise))
+        worst = ops.max(left * left * prior, axis=0)
+        return self._moved(start, step.move), weight, [sigma_m, surprise, count, worst]
 
     def _linearize(self, position: Array) -> tuple[Array, list[Array]]:
         return linearize(ops, _coordinates(position), self._anchors, self._dims)

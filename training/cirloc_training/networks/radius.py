@@ -41,11 +41,11 @@ def quantile_loss(log_radius: Array, error_m: Array) -> Array:
 
 def outside_m(card: Card, position: Array) -> Array:
     """What is added to the radius of [burst, 3] positions that are relative to the frame."""
-    centre, xy = np.float32(card.frame.centre[:2]), position[:, :2]
-    low, high = np.float32(card.manifest.area)[:, :2] - centre
+    centre, xy = np.array(card.frame.centre[:2], np.float32), position[:, :2]
+    low, high = np.array(card.manifest.area, np.float32)[:, :2] - centre
     beyond = ops.max(ops.maximum(low - xy, xy - high), axis=1)
     if card.landmarks:
-        x, y = (np.float32(card.landmarks) - centre).T
+        x, y = (np.array(card.landmarks, np.float32) - centre).T
         squares = ops.square(xy[:, :1] - x) + ops.square(xy[:, 1:] - y)
         beyond = ops.maximum(beyond, ops.sqrt(ops.min(squares, axis=1)) - card.reach_m)
     return OUTSIDE_RATE * ops.relu(beyond - MARGIN_M)

@@ -21,7 +21,7 @@ from cirloc_training.networks.radius import Doubt, outside_m, quantile_loss
 class CentralizedHead(keras.Layer):
     """One of the paper's networks on the correlation image. Its error radius is a constant."""
 
-    def __init__(self, card: Card, shape: tuple[int, ...]) -> None:
+    def __init__(self, card: Card, shape: Any) -> None:
         super().__init__(name="head")
         self._size_m, self._dims = card.frame.size_m, card.dims
         self.network = build(DESIGNS[card.manifest.arch].blocks, shape, card.dims)
@@ -45,9 +45,9 @@ class Network(keras.Model):
     def __init__(self, card: Card) -> None:
         super().__init__(name="network")
         manifest, shape = card.manifest, Exemplifier(card.manifest).shape
-        self._card, self._centre = card, np.float32(card.frame.centre)
-        self._surveyed = np.float32([1, 1, card.dims == 3])
-        self.encoders = None
+        self._card, self._centre = card, np.array(card.frame.centre, np.float32)
+        self._surveyed = np.array([1, 1, card.dims == 3], np.float32)
+        self.encoders: Any = None  # where there are no latents
         if card.latents:
             builtin = paper_trunk if manifest.arch == "paper" else default_trunk
             trunk = user_trunk(card.encoder, shape[1:]) if card.encoder else builtin(shape[1:])
