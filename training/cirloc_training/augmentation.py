@@ -14,6 +14,7 @@ from cirloc_training.examples import Examples
 LOST_SHARE = 0.1
 MISTIMED_SHARE = 0.1
 JITTER_M = 0.15
+STRAY_M = 0.7
 FADING = 1.5
 _POOL = 4096
 _SPOILED = 5  # bursts of each kind in a batch
@@ -23,8 +24,9 @@ class Augmenter:
     def __init__(self, card: Card, shape: tuple[int, ...], batch: int) -> None:
         self._card, self._shape = card, (batch, *shape)
         rng, windows = np.random.default_rng(card.seed), _POOL + batch * shape[0]
+        self._paper, self._anchors = card.manifest.arch == "paper", card.manifest.site.positions
         # The paper's head has no geometry to lean on, so faults cost it more of its accuracy.
-        self._harshness = 0.3 if card.manifest.arch == "paper" else 1.0
+        self._harshness = 0.3 if self._paper else 1.0
         self._fading = None
         if card.manifest.preparation.kind == "first_path":
             self._fading = _fading(rng, windows, shape[1])
@@ -48,6 +50,11 @@ class Augmenter:
         range_m = examples.range_m + rng.normal(scale=self._harshness, size=(count, 1))
         mistimed = rng.random((count, receivers)) < MISTIMED_SHARE * self._harshness / receivers
         range_m += mistimed * rng.standard_cauchy((count, 1)).clip(-30, 30) * 3
+        if self._paper and self._anchors is not None:
+            # Else its head learns the track's lines by heart, and puts tags between them on one.
+            range_m -= ranges_m(examples.position, self._anchors)
+            examples.position[:, :2] += rng.normal(scale=STRAY_M, size=(count, 2))
+            range_m += ranges_m(examples.position, self._anchors)
         self._spoil(inputs, range_m, rng)
         jitter_m = rng.normal(scale=JITTER_M, size=(count, 3)) * [1, 1, self._card.dims == 3]
         drawn = {"heard": heard, "range_m": range_m * heard, "jitter_m": jitter_m}
@@ -65,7 +72,7 @@ class Augmenter:
         wild, moved = slice(_SPOILED), slice(_SPOILED, 2 * _SPOILED)
         hit = rng.random(range_m[wild].shape) < rng.random((_SPOILED, 1))
         range_m[wild] += hit * rng.normal(size=hit.shape) * size_m[0]
-        anchors = self._card.manifest.site.positions
+        anchors = self._anchors
         if anchors is None:
             features[moved] = features[-_SPOILED:]
             return

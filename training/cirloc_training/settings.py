@@ -56,7 +56,7 @@ def recipe(arch: str | None, latents: int = DEFAULT_LATENTS, tuning: bool = Fals
         return Recipe(Preparation("paper"), _hundred_epochs, rate, 0.01, 50, (1.0, 0.06), 0)
     how = Recipe(Preparation("first_path" if latents else "timing"), _by_root(50))
     if arch == "paper":
-        how = Recipe(Preparation("paper"), _by_root(100), weight_decay=0.3)
+        how = Recipe(Preparation("paper"), how.steps, weight_decay=0.1)
     if tuning:  # gently, so as to keep what a short survey does not repeat
         return Recipe(how.preparation, _by_root(20), 1e-3, 0.1)
     return how
