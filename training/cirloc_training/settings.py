@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cirloc_shared.bundle import MAX_LATENTS
@@ -50,16 +50,19 @@ class Recipe:
     last_share: float = 0.3  # of the steps, which train on the validation stretches too
 
 
-def recipe(arch: str | None, latents: int = DEFAULT_LATENTS, tuning: bool = False) -> Recipe:
+def recipe(arch: str | None, latents: int = DEFAULT_LATENTS) -> Recipe:
     if arch in DESIGNS:
         rate = DESIGNS[arch].learning_rate
         return Recipe(Preparation("paper"), _hundred_epochs, rate, 0.01, 50, (1.0, 0.06), 0)
-    how = Recipe(Preparation("first_path" if latents else "timing"), _by_root(50))
     if arch == "paper":
-        how = Recipe(Preparation("paper"), how.steps, weight_decay=0.1)
-    if tuning:  # gently, so as to keep what a short survey does not repeat
-        return Recipe(how.preparation, _by_root(20), 1e-3, 0.1)
-    return how
+        return Recipe(Preparation("paper"), _by_root(50), weight_decay=0.1)
+    return Recipe(Preparation("first_path" if latents else "timing"), _by_root(50))
+
+
+def for_tuning(how: Recipe, bursts: int, same_site: bool) -> Recipe:
+    """The shorter the survey, the gentler: it must not undo what it does not repeat."""
+    rate = min(1e-7 * bursts, 1e-3) if same_site else 1e-3
+    return replace(how, steps=_by_root(20), learning_rate=rate, weight_decay=0.1)
 
 
 def _hundred_epochs(bursts: int) -> int:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,8 @@ from cirloc_training.card import CARD, SAMPLE, Card, read_card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.examples import ExampleFile, Examples, Exemplifier
 from cirloc_training.labelled import Labelled, thinned
-from cirloc_training.plan import plan
-from cirloc_training.settings import Settings, recipe
+from cirloc_training.plan import plan, same_site
+from cirloc_training.settings import Settings, for_tuning, recipe
 from cirloc_training.splits import Rows
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def train(
                 f"have a signal at {card.manifest.min_receivers} receivers or more"
             )
         model = _build(card, settings, encoder, store[training[:: -(-len(training) // 512)]])
-        key = sha256(repr((model.card, replace(settings, site=None))).encode())[:8]
+        key = sha256(repr((version("cirloc"), model.card, settings)).encode())[:8]
         checkpoints = [beside.with_name(f"{beside.name}.{key}.resume-{i}.npz") for i in (1, 2)]
         _fit(model, settings, store, validation, checkpoints)
         with atomic(out, force, CARD) as draft:
@@ -128,7 +129,10 @@ def _fit(
     from cirloc_training.fit import Cycle, Trainer
 
     card, started = model.card, time.monotonic()
-    how = recipe(card.manifest.arch, card.latents, tuning=settings.start_from is not None)
+    how = recipe(card.manifest.arch, card.latents)
+    if settings.start_from:
+        before = read_card(settings.start_from).manifest.site
+        how = for_tuning(how, len(store), same_site(before, card.manifest.site))
     steps = settings.steps or how.steps(len(store) - len(validation) * (not how.last_share))
     # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
     xla = card.manifest.arch not in DESIGNS and card.encoder is None and steps >= XLA_STEPS
