@@ -12,6 +12,7 @@ from cirloc_central.solvers.solver import Solver, solve
 from cirloc_deploy.cli import main
 from cirloc_shared.errors import CirlocError
 from cirloc_training.irls.simulation import paper_scenes, wide_scenes
+from tests.support import DATA
 
 EXACT = [method for method in METHODS if method != "irls-net-paper"]
 SOLVERS = {method: Solver(method) for method in METHODS}
@@ -114,6 +115,24 @@ def test_the_default_beats_the_classical_solvers_and_its_radius_holds():
     for method in ("huber", "cauchy"):
         assert score["mae_m"] < 0.65 * scenes.score(SOLVERS[method])["mae_m"]
     assert 0.93 < score["within_radius"] < 0.97
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="the reference data is absent")
+def test_the_default_beats_scipys_cauchy_fit_on_measured_ranges():
+    gains = []
+    for name, height, reference_m in [
+        ("lund_acoustic", None, 0.154),
+        ("lias_uwb", 0.97, 0.095),
+        ("intel_ftm_80mhz", 1.4, 6.91),
+        ("yu_rtt_library", 0, 1.98),
+    ]:
+        places, ranges, truth = (
+            np.genfromtxt(DATA / "ranges" / name / file, delimiter=",")[1:, 1:]
+            for file in ("anchors.csv", "ranges.csv", "truth.csv")
+        )
+        gains.append(reference_m / errors(solve(places, ranges, height), truth).mean())
+    assert min(gains) > 1
+    assert np.prod(gains) ** 0.25 > 1.4
 
 
 def test_the_papers_network_beats_huber_on_the_papers_simulation():
