@@ -235,7 +235,7 @@ def _decimal_mark(sample: list[list[str]], separator: str) -> str:
     commas = re.findall(r"(?m)^[+-]?\d*,\d+(?:[eE][+-]?\d+)?$", text)
     if separator != ";":
         commas = [cell for cell in commas if not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell)]
-    points = re.findall(r"(?m)^[+-]?\d*\.\d+(?:[eE][+-]?\d+)?$", text)
+    points = re.findall(r"(?m)^(?![+-]?[1-9]\d{0,2}\.\d{3}$)[+-]?\d*\.\d+(?:[eE][+-]?\d+)?$", text)
     return "," if len(commas) > len(points) else "."
 
 

@@ -108,7 +108,7 @@ def dw1000_csv(tmp_path, old="", new=""):
         "1,99,east,10.6,5000,47680,742,,,",
         "1,4,north,10.5,100,47700,742,100,200,50",  # the counter wraps within this window
         "1,99,north,10.6,5100,47680,742,,,",
-        "1,4,east,10.5,900,47680,743,100,200,50",
+        "1,4,EAST,10.5,900,47680,743,100,200,50",
     ]
     lines = [header + "".join(f",I{tap},Q{tap}" for tap in range(8))]
     lines += [row + "".join(f",{i},{-tap}" for tap in range(8)) for i, row in enumerate(rows)]

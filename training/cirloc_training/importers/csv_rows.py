@@ -78,7 +78,9 @@ def _check_columns(table: Table, radio: Radio, position_unit: str | None) -> Non
 
 def _links(chunk: Chunk, site: Site, unit_m: float) -> Links:
     table, count = chunk.table, len(chunk)
-    receiver = np.array(pc.index_in(chunk.text("receiver"), pa.array(site.names)).fill_null(-1))
+    typed, names = chunk.text("receiver"), pa.array(site.names)
+    any_case = pc.index_in(pc.utf8_lower(typed), pc.utf8_lower(names))
+    receiver = np.array(pc.coalesce(pc.index_in(typed, names), any_case).fill_null(-1))
     chunk.require(receiver >= 0, ["receiver"], f"is none of {', '.join(site.names):.200}")
     tag = np.zeros(count, np.int64)
     if "tag" in table:
