@@ -1,5 +1,6 @@
 """Training batches, with the faults and the variety that a survey lacks."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from cirloc_training.examples import Examples
 LOST_SHARE = 0.1
 MISTIMED_SHARE = 0.1
 JITTER_M = 0.15
-STRAY_M = 0.7
+STRAY_SHARE, STRAY_M = 0.15, 0.7
 FADING = 1.5
 _POOL = 4096
 _SPOILED = 5  # bursts of each kind in a batch
@@ -27,6 +28,8 @@ class Augmenter:
         self._paper, self._anchors = card.manifest.arch == "paper", card.manifest.site.positions
         # The paper's head has no geometry to lean on, so faults cost it more of its accuracy.
         self._harshness = 0.3 if self._paper else 1.0
+        if self._paper:
+            self._noise = rng.standard_normal(_POOL * 16 + math.prod(self._shape), np.float32)
         self._fading = None
         if card.manifest.preparation.kind == "first_path":
             self._fading = _fading(rng, windows, shape[1])
@@ -50,11 +53,8 @@ class Augmenter:
         range_m = examples.range_m + rng.normal(scale=self._harshness, size=(count, 1))
         mistimed = rng.random((count, receivers)) < MISTIMED_SHARE * self._harshness / receivers
         range_m += mistimed * rng.standard_cauchy((count, 1)).clip(-30, 30) * 3
-        if self._paper and self._anchors is not None:
-            # Else its head learns the track's lines by heart, and puts tags between them on one.
-            range_m -= ranges_m(examples.position, self._anchors)
-            examples.position[:, :2] += rng.normal(scale=STRAY_M, size=(count, 2))
-            range_m += ranges_m(examples.position, self._anchors)
+        if self._paper:
+            self._blur(inputs, range_m, rng)
         self._spoil(inputs, range_m, rng)
         jitter_m = rng.normal(scale=JITTER_M, size=(count, 3)) * [1, 1, self._card.dims == 3]
         drawn = {"heard": heard, "range_m": range_m * heard, "jitter_m": jitter_m}
@@ -63,6 +63,19 @@ class Augmenter:
             fading = self._fading[start : start + count * receivers]
             inputs["fading"] = fading.reshape(self._shape)
         return inputs | {name: values.astype(np.float32) for name, values in drawn.items()}
+
+    def _blur(self, inputs: dict[str, Any], range_m: Any, rng: np.random.Generator) -> None:
+        """Keep the paper's head from learning the track's lines, and putting every tag on one."""
+        features, start = inputs["features"].astype(np.float32), rng.integers(_POOL * 16)
+        noise = self._noise[start : start + features.size].reshape(self._shape)
+        echo = np.arange(features.shape[2])[:, None] > features.argmax(axis=2, keepdims=True) + 1
+        inputs["features"] = features + noise * (0.05 + np.float32(0.2) * echo * (features + 0.5))
+        if self._anchors is not None:
+            truth = inputs["truth"]
+            strays = rng.random((len(truth), 1)) < STRAY_SHARE
+            range_m -= ranges_m(truth, self._anchors)
+            truth[:, :2] += strays * rng.normal(scale=STRAY_M, size=(len(truth), 2))
+            range_m += ranges_m(truth, self._anchors)
 
     def _spoil(self, inputs: dict[str, Any], range_m: Any, rng: np.random.Generator) -> None:
         """Make the first bursts unlike the survey, so that the error radius learns of such."""
