@@ -158,8 +158,8 @@ def _fit(
 def _scale_radius(model: "Model", validation: Examples) -> None:
     position, radius_m = model.estimate(validation)
     error = np.hypot(*(position - validation.position)[:, :2].T)
-    # A little under 95%, as the finished model has no gaps where these bursts are.
-    scale = float(np.quantile(error / radius_m, 0.94))
+    # A tenth more, as the ground between a survey's lines is less familiar than gaps along them.
+    scale = 1.1 * float(np.quantile(error / radius_m, 0.94))
     model.network.radius_scale.assign(scale)
     most = max(LEAST_MAX_RADIUS_M, 3 * scale * float(np.quantile(radius_m, 0.99)))
     manifest = replace(

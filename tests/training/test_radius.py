@@ -1,0 +1,76 @@
+"""The default model on bursts that are unlike its survey."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import TOO_FEW
+from cirloc_shared.recording import Measurements, Recording
+from cirloc_training.evaluation.metrics import score
+from cirloc_training.locate import Chain
+from cirloc_training.simulator import Simulator
+from cirloc_training.splits import held_out
+from tests.support import HOLDOUT, SCENE
+
+
+@pytest.fixture(scope="module")
+def chain(bundle):
+    return Chain(Bundle.read(bundle))
+
+
+@pytest.fixture(scope="module")
+def held(recording):
+    with Recording(recording) as source:
+        rows = held_out(source, HOLDOUT)
+        return Measurements.concatenate([c for _, c in source.chunks(rows)]), source.truth()[rows]
+
+
+def one_receiver(bursts):
+    """[burst, receiver], true for each receiver in turn."""
+    count, receivers = bursts.heard.shape
+    return np.arange(count)[:, None] % receivers == np.arange(receivers)
+
+
+def test_held_out_bursts_lie_within_their_radius(chain, held):
+    metrics = score(chain(held[0]), held[1])
+    assert metrics.located >= 0.99
+    assert metrics.mae_m < 0.25
+    assert 0.85 < metrics.radius_coverage < 0.999
+    assert metrics.radius_m < 2 * metrics.ce95_m
+
+
+def test_a_tag_outside_the_area_is_not_confidently_wrong(chain):
+    rng = np.random.default_rng(0)
+    truth = rng.uniform((11, 3, 1.5), (28, 20, 1.5), (2000, 3))
+    fixes = chain(Simulator(SCENE, 1).measure(truth, np.arange(2000.0)))
+    assert score(fixes, truth).confident_wrong <= 0.001
+
+
+def test_noise_is_refused(chain, held):
+    noise = np.random.default_rng(0).normal(size=held[0].cir.shape).astype(np.float32)
+    assert (chain(replace(held[0], cir=noise)).refusal == TOO_FEW).mean() > 0.995
+
+
+@pytest.mark.parametrize("ticks", [-10, -1, 1, 3, 500])
+def test_a_receiver_with_wrong_timing_is_not_believed(chain, held, ticks):
+    bursts, truth = held
+    late = replace(bursts, window_start=bursts.window_start + ticks * one_receiver(bursts))
+    metrics = score(chain(late), truth)
+    assert metrics.confident_wrong <= 0.001
+    assert metrics.located > 0.5
+
+
+@pytest.mark.parametrize("level", [0.1, 0.3, 0.6])
+def test_clipped_windows_are_not_confidently_wrong(chain, held, level):
+    bursts, truth = held
+    limit = level * np.abs(bursts.cir).max(axis=(2, 3), keepdims=True)
+    clipped = replace(bursts, cir=bursts.cir.clip(-limit, limit).astype(np.float32))
+    assert (score(chain(clipped), truth).confident_wrong or 0) <= 0.001
+
+
+def test_a_receivers_gain_changes_no_position(chain, held):
+    gain = np.where(one_receiver(held[0]), np.float32(10**-0.5), np.float32(1))
+    quieter = chain(replace(held[0], cir=held[0].cir * gain[..., None, None]))
+    assert np.nanmean(np.abs(quieter.position - chain(held[0]).position)) < 0.001
