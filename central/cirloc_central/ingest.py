@@ -36,7 +36,8 @@ class AgentStream:
         self.health: AgentStatus | None = None
         self.ack = pb.Ack()
         self.unsettled = (deque[tuple[int, int]](), deque[tuple[int, int]]())  # live, backlog
-        self.outgoing = asyncio.Queue[pb.Down]()
+        self.outgoing = asyncio.Queue[pb.Down | None]()  # None stands for the latest `ack`
+        self._ack_queued = False
         self.ended = asyncio.Future[str]()  # with a problem, or ""
         self._verdict: asyncio.Future[pb.Verdict] | None = None
 
@@ -46,8 +47,14 @@ class AgentStream:
 
     def send_ack(self, **sequences: int) -> None:
         self.ack.MergeFrom(pb.Ack(**sequences))  # a zero leaves its field as it is
-        if self.outgoing.qsize() < 64:  # each says all that the ones before it did
-            self.outgoing.put_nowait(pb.Down(ack=self.ack))
+        if not self._ack_queued:
+            self._ack_queued = True
+            self.outgoing.put_nowait(None)
+
+    async def next_down(self) -> pb.Down:
+        if (message := await self.outgoing.get()) is None:
+            message, self._ack_queued = pb.Down(ack=self.ack), False
+        return message
 
     async def offer(self, bundle: Bundle) -> str | None:
         """Have the agent test its encoder: "" if it passes, the problem, or None for no answer."""
@@ -161,10 +168,10 @@ class Ingest:
     async def _write(self, stream: AgentStream, context: Context) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
             while True:
-                await context.write(await stream.outgoing.get())
+                await context.write(await stream.next_down())
 
     async def _read(self, stream: AgentStream, context: Context) -> None:
-        unpacker, problem = wire.Unpacker(), ""
+        unpacker, problem, live = wire.Unpacker(), "", 0
         try:
             while isinstance(message := await context.read(), pb.Up) and not stream.ended.done():
                 kind = message.WhichOneof("kind")
@@ -173,6 +180,8 @@ class Ingest:
                     self._engine.add(stream.sender, batch, unpacker, now_ns)
                     stream.unsettled[batch.backlog].append((now_ns, batch.sequence))
                     self._arrived(stream.sender)
+                    if not batch.backlog and (live := live + 1) % wire.READ_ACK_EVERY == 0:
+                        stream.send_ack(live_read=batch.sequence)
                 elif kind == "health":
                     text = message.health.text[:MAX_HEALTH_BYTES]
                     stream.health = schema.parse(AgentStatus, text, "json", "an agent's health")

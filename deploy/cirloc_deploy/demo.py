@@ -21,7 +21,7 @@ from cirloc_training.splits import held_out, split
 log = logging.getLogger(__name__)
 
 SCENE = Scene(track=Track(bursts=12_000))
-TRAINING = ("--steps", 4000)
+TRAINING = ("--steps", 3000)
 RATE_HZ, ONE_PASS_S = (100, 2000), 15
 DEADLINE_MS = 500
 """A dozen agents, the server and the replay share this machine, so any of them may be held up."""

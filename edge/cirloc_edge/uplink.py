@@ -132,7 +132,7 @@ class Uplink:
                 self._changeover.switch(reply.switch.encoder_id, counter)
                 log.info("changing to encoder %s", reply.switch.encoder_id)
             else:
-                self.outbox.acknowledge(reply.ack.live, reply.ack.backlog, reply.ack.backlog_joined)
+                self.outbox.acknowledge(reply.ack)
             if not self.connected:
                 log.info("connected to %s", self.address)
                 self.connected = True

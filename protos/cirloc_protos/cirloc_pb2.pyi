@@ -95,14 +95,16 @@ class Down(_message.Message):
     def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("live", "backlog", "backlog_joined")
+    __slots__ = ("live", "backlog", "backlog_joined", "live_read")
     LIVE_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_JOINED_FIELD_NUMBER: _ClassVar[int]
+    LIVE_READ_FIELD_NUMBER: _ClassVar[int]
     live: int
     backlog: int
     backlog_joined: int
-    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ...) -> None: ...
+    live_read: int
+    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ..., live_read: _Optional[int] = ...) -> None: ...
 
 class BundleFiles(_message.Message):
     __slots__ = ("manifest", "files")

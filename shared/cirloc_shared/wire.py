@@ -15,6 +15,8 @@ from cirloc_shared.tag_table import MAX_TAGS, TagTable
 PROTOCOL = 1
 MAX_SHARDS = 64
 MAX_BATCH_BYTES = 1 << 18
+LIVE_WINDOW, READ_ACK_EVERY = 40, 16
+"""Live batches. TCP alone would let thousands queue up, and each stream lag by another time."""
 _TAG_AND_TIME_BYTES = 6
 
 
@@ -28,20 +30,29 @@ def hello(manifest: Manifest, encoder_id: str, **fields: Any) -> pb.Hello:
     return pb.Hello(protocol=PROTOCOL, encoder_id=encoder_id, **latents, **fields)
 
 
+def fits(records: Records) -> bool:
+    """Whether one batch can hold them."""
+    return len(records) <= _most(records) and not (len(records) and np.ptp(records.t_cir) >> 32)
+
+
 def cut(records: Records, watermark: int) -> Iterator[tuple[Records, int]]:
     """Cut records into parts that each fit a batch, at least one, each with its own watermark.
 
     Times and the watermark must be unwrapped alike.
     """
-    most = MAX_BATCH_BYTES // (_TAG_AND_TIME_BYTES + records.latents[:1].nbytes)
-    if len(records) > most or (len(records) and np.ptp(records.t_cir) >= 1 << 32):
+    if not fits(records):
         records = records[np.argsort(records.t_cir)]
-        while (end := min(most, records.t_cir.searchsorted(records.t_cir[0] + (1 << 32)))) < len(
-            records
-        ):
+        while True:
+            end = min(_most(records), int(records.t_cir.searchsorted(records.t_cir[0] + 2**32)))
+            if end == len(records):
+                break
             yield records[:end], min(watermark, int(records.t_cir[end]))
             records = records[end:]
     yield records, watermark
+
+
+def _most(records: Records) -> int:
+    return MAX_BATCH_BYTES // (_TAG_AND_TIME_BYTES + records.latents[:1].nbytes)
 
 
 class Packer:

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from cirloc_edge.outbox import BACKLOG_WINDOW, Outbox
+from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.columns import Records
+from cirloc_shared.wire import LIVE_WINDOW
 
 MS = 1_000_000
 
@@ -30,7 +32,9 @@ def test_nothing_is_lost_uncounted_whatever_the_link_does(seed):
             assert batch.sequence > last[backlog]
             last[backlog], in_flight[batch.sequence] = batch.sequence, len(batch.records)
         if rng.random() < 0.3 or now > 19_000 * MS:
-            outbox.acknowledge(*last, last[1])
+            outbox.acknowledge(
+                pb.Ack(live=last[0], live_read=last[0], backlog=last[1], backlog_joined=last[1])
+            )
             acknowledged |= in_flight
         assert outbox.acknowledged + outbox.waiting + outbox.dropped.total() == sum(sizes)
     assert outbox.waiting == 0
@@ -40,9 +44,20 @@ def test_nothing_is_lost_uncounted_whatever_the_link_does(seed):
 def test_live_batches_pass_the_backlog_which_is_sent_a_window_at_a_time():
     outbox = Outbox(10**6)
     for _ in range(100):
-        outbox.put("id", records(250), 0, 0)
+        outbox.put("id", records(400), 0, 0)
     outbox.restart()
     outbox.put("id", records(1), 0, 0)
     sent = [taken for now in range(100) if (taken := outbox.take(now * 4 * MS))]
     assert [backlog for _, backlog in sent[:2]] == [False, True]
     assert len(sent) == 1 + BACKLOG_WINDOW
+
+
+def test_a_server_that_reads_slowly_gets_fewer_and_larger_batches():
+    outbox, sent = Outbox(10**6), []
+    for now in range(100):
+        outbox.put("id", records(2), now, now)
+        sent += filter(None, [outbox.take(now)])
+    assert len(sent) == LIVE_WINDOW
+    outbox.acknowledge(pb.Ack(live_read=16))
+    batch, backlog = outbox.take(100)
+    assert (len(batch.records), batch.watermark, backlog) == (2 * (100 - LIVE_WINDOW), 99, False)
