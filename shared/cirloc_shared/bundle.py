@@ -85,7 +85,8 @@ class Manifest:
     def files(self, receiver: str | None = None) -> list[str]:
         """The model files of the whole bundle, or those that one receiver's agent needs."""
         names = [entry.file for name, entry in self.encoders.items() if receiver in (None, name)]
-        return names + [HEAD] * (self.head == "tflite" and receiver is None)
+        has_file = self.head == "tflite" or HEAD in self.sha256  # a solver may have a network
+        return names + [HEAD] * (has_file and receiver is None)
 
 
 def sha256(content: bytes) -> str:

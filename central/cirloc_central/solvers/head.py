@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.solvers.solver import Solver
-from cirloc_shared.bundle import Bundle
+from cirloc_shared.bundle import HEAD, Bundle
 from cirloc_shared.columns import Bursts, Fixes
 from cirloc_shared.errors import CirlocError
 
@@ -17,7 +17,9 @@ class SolverHead:
         if (receivers := manifest.site.positions) is None:
             raise CirlocError("a survey-free bundle needs the receivers' positions")
         self._receivers, self._height_m = receivers, manifest.height_m
-        self._solve = Solver(manifest.arch)
+        self._solve = Solver(
+            manifest.arch, weights=bundle.file(HEAD) if HEAD in manifest.sha256 else None
+        )
         self._solve.load(len(receivers))
 
     def __call__(self, bursts: Bursts, range_m: NDArray[np.float32]) -> Fixes:

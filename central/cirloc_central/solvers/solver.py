@@ -42,11 +42,14 @@ class Solver:
     """A method, ready for many calls. Use one in each thread.
 
     `scale_m` is the residual from which `huber` and `cauchy` give way. `weights` is a file from
-    `cirloc train-solver`, to run in place of a shipped network.
+    `cirloc train-solver`, or its content, to run in place of a shipped network.
     """
 
     def __init__(
-        self, method: str = METHODS[0], scale_m: float | None = None, weights: Path | None = None
+        self,
+        method: str = METHODS[0],
+        scale_m: float | None = None,
+        weights: Path | bytes | None = None,
     ) -> None:
         if method not in METHODS:
             raise CirlocError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
@@ -57,7 +60,10 @@ class Solver:
         if weights is not None and method in classical.SCHEDULES:
             raise CirlocError(f"{method} takes no weights; only the networks do")
         self.method, self._scale_m = method, scale_m
-        self._weights = weights or shipped_weights(method)
+        self._origin = str(weights) if isinstance(weights, Path) else f"the network of {method}"
+        if method not in classical.SCHEDULES:
+            weights = weights or shipped_weights(method)
+        self.network = weights.read_bytes() if isinstance(weights, Path) else weights or b""
         self._runners: dict[int, Runner] = {}
 
     def __call__(
@@ -94,7 +100,7 @@ class Solver:
 
     def _runner(self, width: int) -> Runner:
         if width not in self._runners:
-            self._runners[width] = Runner(self._weights.read_bytes(), str(self._weights), width)
+            self._runners[width] = Runner(self.network, self._origin, width)
         return self._runners[width]
 
     def _fit(self, epochs: Epochs, width: int) -> tuple[classical.Floats, classical.Floats]:
@@ -103,7 +109,7 @@ class Solver:
         try:
             fix = self._runner(width)(**epochs.inputs())["fix"]
         except (KeyError, ValueError) as error:
-            raise CirlocError(f"{self._weights} is not from `cirloc train-solver`") from error
+            raise CirlocError(f"{self._origin} is not from `cirloc train-solver`") from error
         return fix[:, :3, 0], fix[:, 3, 0]
 
 

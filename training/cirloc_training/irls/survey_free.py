@@ -9,7 +9,7 @@ import numpy as np
 from cirloc_central.fusion import Fuser
 from cirloc_central.solvers import METHODS
 from cirloc_central.solvers.solver import Solver
-from cirloc_shared.bundle import MANIFEST, Bundle, Manifest, TestVectors
+from cirloc_shared.bundle import HEAD, MANIFEST, Bundle, Manifest, TestVectors, sha256
 from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
@@ -49,7 +49,10 @@ def survey_free(
         )
     middle = receivers.mean(axis=0, keepdims=True)
     exact_m = ranges_m(middle, receivers)
-    if reason := Solver(method)(receivers, exact_m, height_m).reason[0]:
+    solver = Solver(method)
+    # The bundle carries its network, so that it outlives the weights of this release.
+    files = {HEAD: solver.network} if solver.network else {}
+    if reason := solver(receivers, exact_m, height_m).reason[0]:
         raise CirlocError(f"{source}: these receivers can locate nothing: {reason}")
     places = np.array([tag.position for tag in site.reference_tags]).reshape(-1, 3)
     residual = calibration.baselines(site) - ranges_m(places, receivers)
@@ -70,22 +73,24 @@ def survey_free(
         height_m=height_m,
         accuracy_m={"reference_residual": worst},
         tools={"cirloc": version("cirloc")},
+        sha256={name: sha256(content) for name, content in files.items()},
     )
-    manifest = replace(manifest, test=_test_vectors(manifest, reference, receivers))
+    manifest = replace(manifest, test=_test_vectors(Bundle(manifest, files), reference, receivers))
     with atomic(out, force, MANIFEST) as draft:
-        Bundle(manifest, {}).write(draft)
+        Bundle(manifest, files).write(draft)
     return manifest
 
 
-def _test_vectors(manifest: Manifest, reference: Reference, receivers: Matrix) -> TestVectors:
+def _test_vectors(bundle: Bundle, reference: Reference, receivers: Matrix) -> TestVectors:
     """Two real windows for the edge, and a burst with exact arrival times for the centre."""
+    manifest = bundle.manifest
     site, place = manifest.site, receivers.mean(axis=0, keepdims=True)
     place[0, 2] = receivers[:, 2].min() - 1 if manifest.height_m is None else manifest.height_m
     cir = reference.measurements.cir[tuple(np.argwhere(reference.measurements.heard)[:2].T)]
     seconds = ranges_m(place, receivers) / LIGHT_M_PER_S + manifest.calibration.offsets(site)
     t_cir = np.rint(seconds * TimeBase.of(site.radio).rate_hz).astype(np.int64)
     heard, latents = np.ones(t_cir.shape, bool), np.empty((*t_cir.shape, 0), np.int8)
-    fixes = Fuser(Bundle(manifest, {}))(Bursts(np.zeros(1, np.uint32), t_cir, latents, heard))
+    fixes = Fuser(bundle)(Bursts(np.zeros(1, np.uint32), t_cir, latents, heard))
     shift_taps = Preparer(manifest.preparation, site.radio)(cir).shift_taps
     return TestVectors(
         *(part.tolist() for part in (cir, shift_taps, latents, t_cir, heard, fixes.position))
