@@ -35,7 +35,9 @@ def model(path, recording, **settings):
 
 
 def show(name, fixes, truth, steps=""):
-    print(f"{name:<28}{steps:>6} {score(fixes, truth)}", flush=True)
+    metrics = score(fixes, truth)
+    figures = (metrics.located, metrics.mae_m, metrics.radius_coverage, metrics.confident_wrong)
+    print(f"{name:<24}{steps:>6}", *(f"{figure:8.3f}" for figure in figures), flush=True)
 
 
 def shortened(recording, share, path):
@@ -57,6 +59,7 @@ def main(folder):
     old = model(folder / "old", folder / "old.h5", holdout=HOLDOUT)
     with Recording(folder / "old.h5") as recording:
         truth = recording.truth()[held_out(recording, HOLDOUT)]
+    print(f"{'':<24} steps  located    MAE m   inside    wrong")
     for height_m in (0, -1, 1):
         tags = np.add(truth, (0, 0, height_m))
         bursts = Simulator(BEFORE, 9).measure(tags, np.arange(len(tags), dtype=float))

@@ -184,6 +184,7 @@ def _set(name, value):
     [
         (lambda file: file.pop("position"), [], "is unlabelled"),
         (_set("position", np.nan), [], "position: NaN"),
+        (_set("position", 5e6), [], "in a frame near the site"),
         (_set("cir", 0), [], "too few bursts"),
         (None, ["--holdout", "77"], "has no segment 77"),
         (None, ["--arch", "resnet"], "must be one of default, paper"),

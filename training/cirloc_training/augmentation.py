@@ -12,12 +12,12 @@ from cirloc_training.card import Card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.examples import Examples
 
-LOST_SHARE = 0.1
-MISTIMED_SHARE = 0.1
-JITTER_M = 0.15
-STRAY_SHARE, STRAY_M = 0.15, 0.7
-FADING = 1.5
-_POOL = 4096
+LOST_SHARE = 0.1  # of the windows
+MISTIMED_SHARE = 0.1  # of the bursts, which have a receiver with a wrong time
+JITTER_M = 0.15  # of the rough position, from which the second step starts
+STRAY_SHARE, STRAY_M = 0.15, 0.7  # of the paper's labels, which are moved off the track
+FADING = 1.5  # the most by which echoes' phases scatter, in radians
+_POOL = 4096  # noise is drawn once, and each step takes a slice that starts at random
 _SPOILED = 5  # bursts of each kind in a batch
 
 

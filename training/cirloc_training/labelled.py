@@ -15,7 +15,8 @@ from cirloc_training.splits import Rows, Split, fingerprint, split
 FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
 LANDMARKS = 64
-MAX_EXTENT_M = 10_000
+MAX_COORDINATE_M = 10_000
+"""Up to here, the float32 of a position resolves a millimetre."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +57,10 @@ class Labelled:
         """The surveyed area's corners, its height unless that varies, and a frame around it."""
         position = self.positions()
         low, high = position.min(axis=0), position.max(axis=0)
-        if (high - low).max() > MAX_EXTENT_M:
+        if (reach_m := np.abs(position).max()) > MAX_COORDINATE_M:
             raise CirlocError(
-                f"the positions span {(high - low).max():,.0f} m; are they in metres?"
+                f"a position is {reach_m:,.0f} m from the origin, over the limit of "
+                f"{MAX_COORDINATE_M:,}; give positions in metres, in a frame near the site"
             )
         size_m = max(float(position[:, :2].std(axis=0).max()), 1.0)
         frame = Frame(_point(position.mean(axis=0)), size_m)

@@ -1,6 +1,7 @@
 """From labelled recordings to a model folder."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -69,7 +70,7 @@ def train(
                 f"too few bursts: {len(training)} to train on and {len(validation)} to validate on "
                 f"have a signal at {card.manifest.min_receivers} receivers or more"
             )
-        model = _build(card, settings, encoder, store[training[:: -(-len(training) // 512)]])
+        model = _build(card, settings, encoder, store[_spaced(training, 512)])
         key = sha256(repr((version("cirloc"), model.card, settings)).encode())[:8]
         checkpoints = [beside.with_name(f"{beside.name}.{key}.resume-{i}.npz") for i in (1, 2)]
         _fit(model, settings, store, validation, checkpoints)
@@ -92,7 +93,14 @@ def _fill(store: ExampleFile, survey: Labelled, rows: Sequence[Rows], card: Card
     return np.arange(start, len(store))
 
 
+def _spaced(rows: Rows, most: int) -> Rows:
+    return rows[:: math.ceil(len(rows) / most)]
+
+
 def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "Model":
+    for name, heard in zip(card.manifest.site.names, sample.heard.any(axis=0), strict=True):
+        if not heard:
+            log.warning("receiver %r heard next to nothing of the survey; is it dead?", name)
     # TensorFlow takes seconds to load, so mistakes in the input are found first.
     from cirloc_training.model import Model  # isort: skip
     import keras
@@ -148,18 +156,18 @@ def _fit(
     log.info("training %s in %d-D on %s bursts", card.manifest.arch, card.dims, f"{len(store):,}")
     last = int(steps * how.last_share)
     run("training", len(store) - len(validation), steps - last, how.learning_rate, checkpoints[0])
-    _scale_radius(model, store[validation[:: -(-len(validation) // 4096)]])
+    _scale_radius(model, store[_spaced(validation, 4096)], settings.start_from is not None)
     if last:
         run("finishing", len(store), last, 0.4 * how.learning_rate, checkpoints[1])
     seconds = time.monotonic() - started
     model.card = replace(model.card, steps=trainer.steps, planned_steps=steps, seconds=seconds)
 
 
-def _scale_radius(model: "Model", validation: Examples) -> None:
+def _scale_radius(model: "Model", validation: Examples, tuning: bool) -> None:
     position, radius_m = model.estimate(validation)
     error = np.hypot(*(position - validation.position)[:, :2].T)
-    # A tenth more, as the ground between a survey's lines is less familiar than gaps along them.
-    scale = 1.1 * float(np.quantile(error / radius_m, 0.94))
+    # The ground between a survey's lines is less familiar than the gaps along them.
+    scale = (1.25 if tuning else 1.1) * float(np.quantile(error / radius_m, 0.94))
     model.network.radius_scale.assign(scale)
     most = max(LEAST_MAX_RADIUS_M, 3 * scale * float(np.quantile(radius_m, 0.99)))
     manifest = replace(
