@@ -25,7 +25,7 @@ def cpu_s():
 def print_rows(name, budget, *words):
     for method in json.loads(run("cirloc", "evaluate", *words, "--json"))["methods"]:
         errors = [f"{method[key] or float('nan'):.3f}" for key in ("mae_m", "cep_m", "ce95_m")]
-        cells = [name or method["name"], *errors, f"{method['located']:.1%}", budget]
+        cells = [name or method["name"], *errors, f"{method['located']:.2%}", budget]
         click.echo(f"| {' | '.join(cells)} |")
 
 
