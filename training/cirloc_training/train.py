@@ -98,8 +98,8 @@ def _spaced(rows: Rows, most: int) -> Rows:
 
 
 def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "Model":
-    for name, heard in zip(card.manifest.site.names, sample.heard.any(axis=0), strict=True):
-        if not heard:
+    for name, heard in zip(card.manifest.site.names, sample.heard.T, strict=True):
+        if not heard.any():
             log.warning("receiver %r heard next to nothing of the survey; is it dead?", name)
     # TensorFlow takes seconds to load, so mistakes in the input are found first.
     from cirloc_training.model import Model  # isort: skip
