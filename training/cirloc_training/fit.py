@@ -45,7 +45,8 @@ class Trainer:
         weights = network.trainable_weights
         optimizer.exclude_from_weight_decay([each for each in weights if "kernel" not in each.name])
         optimizer.build(weights)
-        network.compile(optimizer, jit_compile=xla)
+        # JAX, unlike TensorFlow, has no graph mode beside XLA.
+        network.compile(optimizer, jit_compile=xla or keras.backend.backend() == "jax")
         self._network, self._seed = network, seed
         self._state = [*network.weights, *optimizer.variables]
         self.steps = 0  # of the cycles that have ended
