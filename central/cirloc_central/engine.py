@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -93,9 +94,10 @@ class Engine:
             first.steer(self.clock)
         work = [(p, *item) for p in self.pipelines.values() for item in p.lanes.items()]
         for pipeline, shard, lanes in work:
+            retry = partial(lanes.retry, self.progress[shard])
             least = pipeline.bundle.manifest.min_receivers
             joined = lanes.take_live(self.progress[shard], now_ns - self._deadline_ns, least)
-            if joined and (out := pipeline.fuse(joined, False, self._log, self._dropped)):
+            if joined and (out := pipeline.fuse(joined, self._log, self._dropped, retry)):
                 yield self._positions(*out, False, utc_ns - now_ns), pipeline.bundle
                 self.latencies_ns.append(clock() - out[0].arrival_ns[::8])
         for pipeline, shard, lanes in work:
@@ -103,7 +105,7 @@ class Engine:
                 self.progress[shard], self._backlog_progress[shard], now_ns
             ):
                 self._recall(now_ns, utc_ns)
-                if out := pipeline.fuse(joined, True, self._log, self._dropped):
+                if out := pipeline.fuse(joined, self._log, self._dropped):
                     yield self._positions(*out, True, utc_ns - now_ns), pipeline.bundle
 
     def waited_for(self) -> set[Sender]:

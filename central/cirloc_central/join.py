@@ -77,8 +77,7 @@ class Join:
         source.ravel()[(burst * self._receivers + self._receiver[order])[::-1]] = order[::-1]
         start = records.t_cir[order[firsts]]
         arrival_ns = np.minimum.reduceat(self._arrival_ns[order], firsts)
-        ready = ((source >= 0) | (watermarks > start[:, None] + self._gate)).all(axis=1)
-        ready |= arrival_ns < overdue_ns
+        ready = self.complete(source >= 0, start, watermarks) | (arrival_ns < overdue_ns)
         if not ready.any():
             return None
 
@@ -95,6 +94,12 @@ class Join:
         t_cir[~heard] = latents[~heard] = 0
         bursts = Bursts(records.tag[order[firsts[taken]]], t_cir, latents, heard)
         return Joined(bursts, start[taken], arrival_ns[taken])
+
+    def complete(
+        self, heard: NDArray[np.bool_], start: NDArray[np.int64], watermarks: NDArray[np.int64]
+    ) -> NDArray[np.bool_]:
+        """[burst], true where every receiver has reported the burst or is past it."""
+        return np.asarray((heard | (watermarks > start[:, None] + self._gate)).all(axis=1))
 
     def _gather(self) -> Records:
         if self._added:

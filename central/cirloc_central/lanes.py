@@ -1,6 +1,7 @@
 """The three joins that a shard's records may go through."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cirloc_central.join import FAR, Join, Joined
 from cirloc_central.progress import BacklogProgress, Progress
@@ -25,12 +26,23 @@ class Lanes:
         joined = self.live.take(progress.watermarks(self._receivers), overdue_ns)
         if joined is None or not (few := joined.bursts.heard.sum(axis=1) < least).any():
             return joined
-        short, arrival_ns = joined.bursts[few], int(joined.arrival_ns[few].min())
+        self._defer(joined[few])
+        return joined[~few]
+
+    def retry(self, progress: Progress, refused: Joined) -> NDArray[np.bool_]:
+        """Keep those of the refused live bursts that more records may yet join, and say which."""
+        marks = progress.watermarks(self._receivers, patient=True)
+        kept = ~self.live.complete(refused.bursts.heard, refused.start, marks)
+        if kept.any():
+            self._defer(refused[kept])
+        return kept
+
+    def _defer(self, joined: Joined) -> None:
+        short, arrival_ns = joined.bursts, int(joined.arrival_ns.min())
         for index in np.flatnonzero(short.heard.any(axis=0)).tolist():
             own = short.heard[:, index]
             records = Records(short.tag[own], short.t_cir[own, index], short.latents[own, index])
             self._stragglers.add(index, records, arrival_ns)
-        return joined[~few]
 
     def take_late(self, progress: Progress, backlog: BacklogProgress, now_ns: int) -> list[Joined]:
         taken = []

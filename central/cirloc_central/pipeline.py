@@ -1,6 +1,7 @@
 """All that belongs to one set of encoders: the joins, the head and its watchers."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from cirloc_shared.budget import Budget
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import REFUSALS, TOO_FEW, Fixes
 from cirloc_shared.timebase import GATE_S, LIGHT_M_PER_S, TimeBase
+
+Retry = Callable[[Joined], NDArray[np.bool_]]
 
 
 class Pipeline:
@@ -36,9 +39,13 @@ class Pipeline:
         return [join for lanes in self.lanes.values() for join in lanes.all]
 
     def fuse(
-        self, joined: Joined, late: bool, log: BurstLog, dropped: Counter[str]
+        self, joined: Joined, log: BurstLog, dropped: Counter[str], retry: Retry | None = None
     ) -> tuple[Joined, Fixes] | None:
-        """The bursts that could be located. The records of the others are counted in `dropped`."""
+        """The bursts that could be located. The records of the others are counted in `dropped`.
+
+        Live bursts come with `retry`, which may take over some of those that the head refuses.
+        """
+        late = retry is None
         bursts, drift = joined.bursts, self.drift
         count = bursts.heard.sum(axis=1)
         keep = np.ones(len(joined), bool)
@@ -79,6 +86,9 @@ class Pipeline:
         with self._budget.spent_on(len(joined)):
             fixes = self._fuser(joined.bursts, drift.drift_m / LIGHT_M_PER_S)
         if fixes.refusal.any():
+            if retry:
+                refused = np.flatnonzero(~fixes.located)
+                count[refused[retry(joined[refused])]] = 0
             for refusal in np.unique(fixes.refusal[~fixes.located]):
                 dropped[REFUSALS[refusal]] += int(count[fixes.refusal == refusal].sum())
             joined, fixes = joined[fixes.located], fixes[fixes.located]

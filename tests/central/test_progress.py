@@ -70,3 +70,14 @@ def test_a_burst_whose_records_are_each_held_up_is_joined_late(shard):
         assert not lanes.take_live(shard, (now - 20) * MS, 3)
         late += lanes.take_late(shard, BacklogProgress(), now * MS)
     assert [joined.bursts.heard.sum() for joined in late] == [6]
+
+
+def test_a_refused_burst_is_tried_again_only_if_more_records_may_come(shard):
+    lanes = Lanes(NAMES, 1000)
+    times = np.int64([BASE.ticks(0.001), BASE.ticks(0.020)])
+    for receiver in range(3):
+        lanes.live.add(receiver, Records(np.uint32([7, 7]), times, np.zeros((2, 8))))
+    shard.tick(10)
+    refused = lanes.take_live(shard, 1, 3)
+    assert lanes.retry(shard, refused).tolist() == [False, True]
+    assert sum(join.waiting for join in lanes.all) == 3
