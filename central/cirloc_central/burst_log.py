@@ -15,12 +15,13 @@ BLOCK = 4096
 class BurstLog:
     def __init__(self, gate: int) -> None:
         self.forgotten = -FAR  # of the bursts up to this time, nothing can be said
-        self._gate = gate
+        self._gate, self._latest = gate, -FAR
         self._blocks: deque[tuple[NDArray[np.uint32], NDArray[np.int64]]] = deque()
         self._spans = np.empty((0, 2), np.int64)  # [block, 2]: first and last time
         self._tag, self._time = np.empty(0, np.uint32), np.empty(0, np.int64)  # not yet a block
 
     def add(self, tag: NDArray[np.uint32], time: NDArray[np.int64]) -> None:
+        self._latest = int(time.max(initial=self._latest))
         tag, time = np.concatenate([self._tag, tag]), np.concatenate([self._time, time])
         while len(tag) >= BLOCK:
             self._blocks.append((tag[:BLOCK].copy(), time[:BLOCK].copy()))
@@ -35,8 +36,10 @@ class BurstLog:
     def holds(self, tag: NDArray[np.uint32], time: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which of these bursts have been added."""
         held = np.zeros(len(tag), bool)
-        if not len(tag):
+        rows = np.flatnonzero(time <= self._latest + self._gate)  # of live bursts, very few
+        if not len(rows):
             return held
+        tag, time = tag[rows], time[rows]
         times = np.sort(time)
         first, last = times.searchsorted(self._spans + np.array([-self._gate, self._gate + 1])).T
         tags, moments = [tag], [time]
@@ -51,5 +54,5 @@ class BurstLog:
             )
             asked = order < len(tag)
             known = np.logical_or.reduceat(~asked, np.flatnonzero(opens))
-            held[order[asked]] = known[np.cumsum(opens)[asked] - 1]
+            held[rows[order[asked]]] = known[np.cumsum(opens)[asked] - 1]
         return held

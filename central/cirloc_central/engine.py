@@ -46,7 +46,7 @@ class Engine:
         self._backlog_progress = defaultdict[int, BacklogProgress](BacklogProgress)  # by shard
         self.received = Counter[str]()  # records, by receiver
         self.positions = self.late_positions = 0
-        self.latencies_ns: deque[NDArray[np.int64]] = deque(maxlen=1000)
+        self.latencies_ns: deque[NDArray[np.int64]] = deque(maxlen=250)
         self._deadline_ns, self._stored = deadline_ns, stored
         self._fused, self._dropped = 0, Counter[str]()
         self._log = BurstLog(self.base.ticks(GATE_S))

@@ -37,7 +37,7 @@ class AgentStream:
         self.ack = pb.Ack()
         self.unsettled = (deque[tuple[int, int]](), deque[tuple[int, int]]())  # live, backlog
         self.outgoing = asyncio.Queue[pb.Down | None]()  # None stands for the latest `ack`
-        self._ack_queued = False
+        self.owes_ack = self._ack_queued = False
         self.ended = asyncio.Future[str]()  # with a problem, or ""
         self._verdict: asyncio.Future[pb.Verdict] | None = None
 
@@ -45,8 +45,13 @@ class AgentStream:
         if not self.ended.done():
             self.ended.set_result(problem)
 
-    def send_ack(self, **sequences: int) -> None:
+    def note_ack(self, **sequences: int) -> None:
+        """It goes with the next one that is sent."""
         self.ack.MergeFrom(pb.Ack(**sequences))  # a zero leaves its field as it is
+        self.owes_ack = True
+
+    def send_ack(self, **sequences: int) -> None:
+        self.note_ack(**sequences)
         if not self._ack_queued:
             self._ack_queued = True
             self.outgoing.put_nowait(None)
@@ -54,6 +59,7 @@ class AgentStream:
     async def next_down(self) -> pb.Down:
         if (message := await self.outgoing.get()) is None:
             message, self._ack_queued = pb.Down(ack=self.ack), False
+            self.owes_ack = False
         return message
 
     async def offer(self, bundle: Bundle) -> str | None:
@@ -115,7 +121,7 @@ class Ingest:
         return next((s for s in self.streams.values() if s.receiver == receiver), None)
 
     def settle(self) -> list[Callable[[], None]]:
-        """The acknowledgements to send once all that has been published so far is stored."""
+        """The acknowledgements to note once all that has been published so far is stored."""
         acks: list[Callable[[], None]] = []
         for stream in self.streams.values():
             done = [0, 0]
@@ -126,8 +132,14 @@ class Ingest:
             if done[1]:
                 stream.send_ack(backlog_joined=done[1])
             if any(done):
-                acks.append(partial(stream.send_ack, live=done[0], backlog=done[1]))
+                acks.append(partial(stream.note_ack, live=done[0], backlog=done[1]))
         return acks
+
+    def flush(self) -> None:
+        """Send what is owed to agents that are too quiet to be answered in passing."""
+        for stream in self.streams.values():
+            if stream.owes_ack:
+                stream.send_ack()
 
     def _objection(self, hello: pb.Hello) -> str | None:
         bundle = self._engine.current.bundle
@@ -171,7 +183,8 @@ class Ingest:
                 await context.write(await stream.next_down())
 
     async def _read(self, stream: AgentStream, context: Context) -> None:
-        unpacker, problem, live = wire.Unpacker(), "", 0
+        unpacker, problem = wire.Unpacker(), ""
+        live = self._engine.current.index.get(stream.receiver, 0)  # so that answers take turns
         try:
             while isinstance(message := await context.read(), pb.Up) and not stream.ended.done():
                 kind = message.WhichOneof("kind")

@@ -111,11 +111,11 @@ class Server:
         self._acked_s = self._loop.time()
         if acks := self._ingest.settle():
             if self._after_write:
-                self._after_write(lambda: self._send_soon(acks))
+                self._after_write(lambda: self._note_soon(acks))
             else:
-                self._send_soon(acks)
+                self._note_soon(acks)
 
-    def _send_soon(self, acks: Sequence[Callable[[], None]]) -> None:
+    def _note_soon(self, acks: Sequence[Callable[[], None]]) -> None:
         for ack in acks:
             self._loop.call_soon_threadsafe(ack)
 
@@ -123,6 +123,7 @@ class Server:
         saved, failing = self._engine.current.drift.drift_m.tolist(), False
         while True:
             await asyncio.sleep(MONITOR_S)
+            self._ingest.flush()
             self._acknowledge()
             self._monitor.update()
             self.status = self._status()

@@ -27,7 +27,7 @@ PERIOD_S = 0.008
 PAUSE_S = 0.001
 """Below that, each window of a batch earns this pause, so that a quiet site gets low latency."""
 FULL_RATE_HZ = 50_000
-FAREWELL_S = 1.5
+FAREWELL_S = 2.0
 CLIPPED = 32767
 
 
@@ -78,7 +78,8 @@ class Agent:
                     due = max(due, time.monotonic() - 3 * PAUSE_S) + pause_s
                     with self._changed:
                         self._forward(reading)
-                    time.sleep(max(0, due - time.monotonic()))
+                    if (pause_s := due - time.monotonic()) > 0:
+                        time.sleep(pause_s)
         finally:
             deadline = time.monotonic() + FAREWELL_S
             for uplink in self._uplinks:

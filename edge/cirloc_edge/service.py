@@ -1,5 +1,6 @@
 """An agent as a process: its socket, capture, metrics and signals."""
 
+import gc
 import logging
 import signal
 from contextlib import ExitStack, closing
@@ -48,6 +49,7 @@ def serve(path: Path, options: Options) -> None:
             source.capture = stack.enter_context(closing(CaptureWriter(options.capture, name)))
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: agent.stop())
+        gc.freeze()  # a full collection over all that was imported would hold a batch up
         log.info("receiver %s is listening on %s", name, source.address)
         agent.run(source)
     status = agent.status()

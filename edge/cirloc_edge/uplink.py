@@ -1,6 +1,7 @@
 """An agent's stream to one server: it sends the outbox, and reconnects by itself."""
 
 import logging
+import random
 import threading
 import time
 from collections import deque
@@ -22,7 +23,8 @@ from cirloc_shared.timebase import TimeBase, unwrap
 
 log = logging.getLogger(__name__)
 
-HEALTH_S = 0.5
+HEALTH_S = 0.7
+"""Give or take 0.2 s, so that agents which connected together do not report together."""
 
 
 class _Call:
@@ -156,7 +158,7 @@ class Uplink:
                 if call.verdicts:
                     return pb.Up(verdict=call.verdicts.popleft())
                 if self.connected and time.monotonic() > call.health_due:
-                    call.health_due = time.monotonic() + HEALTH_S
+                    call.health_due = time.monotonic() + HEALTH_S + random.uniform(-0.2, 0.2)
                     return pb.Up(health=pb.Json(text=self._health()))
                 now_ns = time.monotonic_ns()
                 if self.connected and (taken := self.outbox.take(now_ns)):
@@ -168,5 +170,5 @@ class Uplink:
                     call.packer.pack(batch.records, batch.watermark, header)
                     return message
                 catching_up = self.connected and self.outbox.has_backlog
-                self._changed.wait(BACKLOG_GAP_NS * 1e-9 if catching_up else HEALTH_S)
+                self._changed.wait(BACKLOG_GAP_NS * 1e-9 if catching_up else HEALTH_S / 3)
         return None

@@ -26,6 +26,7 @@ def report(label, process):
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, label
     cpu_s = usage.ru_utime + usage.ru_stime
+    # The peak memory counts that of this process at the fork, about 100 MB.
     print(f"{label:40} {cpu_s:7.2f} CPU-s {usage.ru_maxrss / 1e3:7.0f} MB", flush=True)
 
 

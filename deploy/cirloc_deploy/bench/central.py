@@ -1,12 +1,14 @@
 """The server at full rate: a stream for each receiver in, one subscriber out."""
 
 import asyncio
+import gc
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 import numpy as np
+import uvloop
 from numpy.typing import NDArray
 
 from cirloc_central import position_batches
@@ -69,7 +71,8 @@ class Load:
 
     def measure(self, server: Process, seconds: float) -> CentralFigures:
         total = round(seconds * self._rate_hz)
-        sent, cpu_s, rss_mb = asyncio.run(self._run(server, total))
+        gc.freeze()  # a full collection here would look like a stall of the agents
+        sent, cpu_s, rss_mb = uvloop.run(self._run(server, total))
         if not self._received:
             raise CirlocError("no position arrived")
         burst = np.concatenate([bursts for _, bursts in self._received])

@@ -3,26 +3,21 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-
 from cirloc_central.client import Client
 from cirloc_deploy import demo
+from cirloc_deploy.bench import site
 from cirloc_deploy.bench.central import Load, locatable
 from cirloc_deploy.bench.edge import measure_edge
 from cirloc_deploy.processes import LocalSite
-from cirloc_deploy.replay import Fpgas, schedule
-from cirloc_deploy.trial import Collector, run_trial
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
 from cirloc_training.simulator import simulate
 
 log = logging.getLogger(__name__)
-
-SITE_RATE_HZ = 200
 
 
 @contextmanager
@@ -50,15 +45,7 @@ def bench(
     log.info("the server at %s bursts a second", f"{rate_hz:,.0f}")
     with LocalSite(path, folder) as local:
         central = Load(bundle, pool, rate_hz, tags).measure(local.start_server(), seconds)
-    log.info("the whole site at %d bursts a second", SITE_RATE_HZ)
+    log.info("the whole site at %d bursts a second", site.RATE_HZ)
     with LocalSite(path, folder) as local:
-        client = local.start()
-        takes = schedule(recording, np.arange(len(recording)), 1, SITE_RATE_HZ, tags, seconds / 3)
-        with (
-            closing(Fpgas(local.site, local.targets())) as fpgas,
-            Collector(client.subscribe()) as collector,
-        ):
-            latency_s = run_trial(local.site, fpgas, takes, collector).latency_s
-    return (
-        asdict(edge) | asdict(central) | {"site_p99_ms": float(np.percentile(latency_s, 99)) * 1e3}
-    )
+        latency = site.measure_site(local, recording, tags, seconds / 3)
+    return asdict(edge) | asdict(central) | latency
