@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
+
 from cirloc_central import upgrades
 from cirloc_central.access import Access
 from cirloc_central.engine import Engine
@@ -51,6 +53,7 @@ async def serve(path: Path, options: Options) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
     given, security = Bundle.read(path), Security(options.tls, options.insecure)
     grpc_server, address = open_server(options.listen, security)
     state = State(options.state or default_folder(address.port), given)
@@ -78,6 +81,11 @@ async def serve(path: Path, options: Options) -> None:
         gc.freeze()  # a full collection over all that was imported would stall the fusion
         log.info("bundle %s is listening on %s", bundle.id, address)
         await server.run(grpc_server, stop)
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback whenever a peer goes away in the middle of a write."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def _other_outputs(options: Options, manifest: Manifest, server: Server) -> Iterator[Output]:
