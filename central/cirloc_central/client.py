@@ -130,7 +130,7 @@ class Subscription:
     def __iter__(self) -> Iterator[Position]:
         for batch, legend in self.batches():
             names, receivers = dict(legend.tag_names), list(legend.receivers)
-            columns = (getattr(batch, key).tolist() for key in batch.__match_args__)
+            columns = (getattr(batch, key).tolist() for key in batch.names())
             for tag, utc_ns, _, at, radius, track, speed, used, late in zip(*columns, strict=True):
                 points = (tuple(at), radius, tuple(track), tuple(speed))
                 heard = tuple(compress(receivers, used))

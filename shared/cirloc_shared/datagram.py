@@ -65,7 +65,7 @@ class Codec:
         """
         prefix, record = list(self._records.items())[windows.cir.dtype != np.int16]
         rows = np.empty(len(windows), record)
-        for name in windows.__match_args__:
+        for name in windows.names():
             rows[name] = getattr(windows, name)
         step = max(1, (max_bytes - HEADER_BYTES) // record.itemsize)
         body, size = rows.tobytes(), step * record.itemsize

@@ -63,7 +63,7 @@ class ExampleFile:
     def __init__(self, shape: tuple[int, ...], folder: Path) -> None:
         shapes = (shape, shape[:1], shape[:1], (3,))
         kinds = (np.float16, np.float32, bool, np.float32)
-        self._row = np.dtype(list(zip(Examples.__match_args__, kinds, shapes, strict=True)), True)
+        self._row = np.dtype(list(zip(Examples.names(), kinds, shapes, strict=True)), True)
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._count = 0
 
@@ -77,11 +77,11 @@ class ExampleFile:
             self._file.seek(row * size)
             self._file.readinto(into.data)
         table = raw.view(self._row)[:, 0]
-        return Examples(*(table[name].copy() for name in Examples.__match_args__))
+        return Examples(*(table[name].copy() for name in Examples.names()))
 
     def append(self, examples: Examples) -> None:
         table = np.zeros(len(examples), self._row)
-        for name in Examples.__match_args__:
+        for name in Examples.names():
             table[name] = getattr(examples, name)
         self._file.seek(self._count * self._row.itemsize)
         table.tofile(self._file)

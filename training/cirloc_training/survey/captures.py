@@ -45,7 +45,7 @@ class Captured(Columns):
 
     @classmethod
     def merge(cls, parts: Sequence["Captured"]) -> "Captured":
-        flat = (np.concatenate([getattr(p, key) for p in parts]) for key in cls.__match_args__[:3])
+        flat = (np.concatenate([getattr(p, key) for p in parts]) for key in cls.names()[:3])
         tag, utc_ns, timed = flat
         return cls(tag, utc_ns, timed, Measurements.concatenate([p.measurements for p in parts]))
 
