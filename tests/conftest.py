@@ -2,7 +2,7 @@
 
 import pytest
 
-from cirloc_deploy.processes import LocalSite
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_training.simulator import simulate
 from tests.support import HOLDOUT, SCENE, succeed
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cirloc_deploy.processes import wait_until
+from cirloc_deploy.rehearsal.processes import wait_until
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.columns import Positions
@@ -44,7 +44,9 @@ def positions(tags, first=0, late=False, at=None):
         counter,
         place + np.float32(0.5),
         np.full(count, 0.25, np.float32),
+        np.zeros(count, np.float32),
         place,
+        np.full(count, 0.125, np.float32),
         np.tile(np.float32([3, 4, 0]), (count, 1)),
         np.tile([True, False, True], (count, 1)),
         np.full(count, late),

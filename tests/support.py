@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cirloc_deploy.processes import wait_until
-from cirloc_deploy.replay import Fpgas, schedule
-from cirloc_deploy.trial import Collector, run_trial
+from cirloc_deploy.rehearsal.processes import wait_until
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_deploy.rehearsal.trial import Collector, run_trial
 from cirloc_shared.columns import Fixes
 from cirloc_shared.recording import Recording
 from cirloc_training.evaluation.metrics import score
@@ -79,7 +79,9 @@ def replaying(local, client, recording, seconds, fpgas=None, **options):
 
 def metrics(outcome, truth):
     got = outcome.positions
-    return score(Fixes(got.position, got.radius_m, np.zeros(len(got), np.uint8)), truth)
+    return score(
+        Fixes(got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8)), truth
+    )
 
 
 def longest_gap_s(outcome):

@@ -46,6 +46,6 @@ def main(bundle: Path, **options: Any) -> None:
     """
     import uvloop
 
-    from cirloc_central.service import Options, serve
+    from cirloc_central.serving.service import Options, serve
 
     uvloop.run(serve(bundle, Options(**options)))

@@ -14,7 +14,7 @@ from typing import Any, Self
 import grpc
 
 from cirloc_central import position_batches
-from cirloc_central.burst_log import BurstLog
+from cirloc_central.joining.burst_log import BurstLog
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
 from cirloc_shared import channels, schema, wire
@@ -130,8 +130,8 @@ class Subscription:
     def __iter__(self) -> Iterator[Position]:
         for batch, legend in self.batches():
             names, receivers = dict(legend.tag_names), list(legend.receivers)
-            columns = (getattr(batch, key).tolist() for key in batch.names())
-            for tag, utc_ns, _, at, radius, track, speed, used, late in zip(*columns, strict=True):
+            rows = zip(*(getattr(batch, key).tolist() for key in batch.names()), strict=True)
+            for tag, utc_ns, _, at, radius, _, track, _, speed, used, late in rows:
                 points = (tuple(at), radius, tuple(track), tuple(speed))
                 heard = tuple(compress(receivers, used))
                 yield Position(tag, names.get(tag), utc_ns, *points, heard, legend.z_assumed, late)

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.burst_log import BurstLog
-from cirloc_central.join import FAR, Joined
-from cirloc_central.pipeline import Pipeline
-from cirloc_central.progress import BacklogProgress, Mark, Progress
-from cirloc_central.tracking import Tracker
+from cirloc_central.joining.burst_log import BurstLog
+from cirloc_central.joining.join import FAR, Joined
+from cirloc_central.joining.progress import BacklogProgress, Mark, Progress
+from cirloc_central.locating.pipeline import Pipeline
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.bundle import Bundle
-from cirloc_shared.columns import Fixes, Positions
+from cirloc_shared.columns import Fixes, Positions, Tracks
 from cirloc_shared.status import Books
 from cirloc_shared.timebase import GATE_S, RadioClock, TimeBase, unwrap
 from cirloc_shared.wire import Unpacker
@@ -50,7 +49,6 @@ class Engine:
         self._deadline_ns, self._stored = deadline_ns, stored
         self._fused, self._dropped = 0, Counter[str]()
         self._log = BurstLog(self.base.ticks(GATE_S))
-        self._tracker = Tracker()
 
     def connect(self, sender: Sender, has_backlog: bool, now_ns: int) -> None:
         self.progress[sender.shard].marks[sender.receiver] = Mark()
@@ -98,7 +96,7 @@ class Engine:
             least = pipeline.bundle.manifest.min_receivers
             joined = lanes.take_live(self.progress[shard], now_ns - self._deadline_ns, least)
             if joined and (out := pipeline.fuse(joined, self._log, self._dropped, retry)):
-                yield self._positions(*out, False, utc_ns - now_ns), pipeline.bundle
+                yield self._positions(pipeline, *out, False, utc_ns - now_ns), pipeline.bundle
                 self.latencies_ns.append(clock() - out[0].arrival_ns[::8])
         for pipeline, shard, lanes in work:
             for joined in lanes.take_late(
@@ -106,7 +104,7 @@ class Engine:
             ):
                 self._recall(now_ns, utc_ns)
                 if out := pipeline.fuse(joined, self._log, self._dropped):
-                    yield self._positions(*out, True, utc_ns - now_ns), pipeline.bundle
+                    yield self._positions(pipeline, *out, True, utc_ns - now_ns), pipeline.bundle
 
     def waited_for(self) -> set[Sender]:
         return {
@@ -147,25 +145,29 @@ class Engine:
             near = clock.at(now_ns) + ((then - utc_ns) * 1e-9 * self.base.rate_hz).astype(np.int64)
             self._log.add(tag, near + unwrap(counter - near, 0, self.base.bits))
 
-    def _positions(self, joined: Joined, fixes: Fixes, late: bool, to_utc_ns: int) -> Positions:
+    def _positions(
+        self, pipeline: Pipeline, joined: Joined, fixes: Fixes, late: bool, to_utc_ns: int
+    ) -> Positions:
         assert self.clock
         tag, count = joined.bursts.tag, len(fixes)
         self._fused += int(np.count_nonzero(joined.bursts.heard))
         self.positions += count
         if late:
             self.late_positions += count
-            tracked, velocity = fixes.position, np.zeros_like(fixes.position)
+            tracks = Tracks(fixes.position, np.zeros_like(fixes.position), fixes.radius_m)
         else:
             time_s = joined.start / self.base.rate_hz
-            tracked, velocity = self._tracker(tag, time_s, fixes.position, fixes.radius_m)
+            tracks = pipeline.tracker(tag, time_s, fixes)
         return Positions(
             tag,
             self.clock.host_time_ns(joined.start) + to_utc_ns,
             joined.start & self.base.mask,
             fixes.position,
             fixes.radius_m,
-            tracked,
-            velocity,
-            joined.bursts.heard,
+            fixes.z_radius_m,
+            tracks.position,
+            tracks.radius_m,
+            tracks.velocity,
+            joined.bursts.dense(len(pipeline.names)).heard,
             np.full(count, late),
         )

@@ -19,6 +19,8 @@ _COLUMNS = {
     "radius_m": ("<f4", ()),
     "tracked": ("<f4", (3,)),
     "velocity": ("<f4", (3,)),
+    "z_radius_m": ("<f4", ()),
+    "tracked_radius_m": ("<f4", ()),
 }
 
 

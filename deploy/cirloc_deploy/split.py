@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.fusion import Fuser
+from cirloc_central.locating.fusion import Fuser
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import (
     HEAD,
@@ -110,7 +110,7 @@ def _cut(
 ) -> tuple[dict[str, Bundle], dict[str, Fixes]]:
     """The float bundle and any other, and the whole model's fixes."""
     from cirloc_training.model import Model  # isort: skip
-    from cirloc_deploy.conversion import convert_encoder, convert_head
+    from cirloc_deploy.splitting.conversion import convert_encoder, convert_head
 
     model = Model.read(path)
     head, latents = convert_head(model), model.card.latents
@@ -162,7 +162,7 @@ def _check(name: str, fixes: Fixes, whole: Fixes, truth: NDArray[np.float64]) ->
 
 def _with_test_vectors(bundle: Bundle, located: Measurements) -> Manifest:
     manifest, chain = bundle.manifest, Chain(bundle)
-    bursts = chain.encode(located[:: -(-len(located) // 3)])
+    bursts = chain.encode(located[:: -(-len(located) // 3)]).dense(len(manifest.site.names))
     cir = located.cir[located.heard][:2]
     entries = {}
     for name in manifest.site.names:

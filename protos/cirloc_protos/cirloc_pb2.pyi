@@ -148,7 +148,7 @@ class Subscription(_message.Message):
     def __init__(self, tags: _Optional[_Iterable[str]] = ..., late: bool = ...) -> None: ...
 
 class PositionBatch(_message.Message):
-    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "used", "late", "missed", "legend")
+    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "used", "late", "missed", "legend", "z_radius_m", "tracked_radius_m")
     TAG_FIELD_NUMBER: _ClassVar[int]
     UTC_NS_FIELD_NUMBER: _ClassVar[int]
     COUNTER_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +160,8 @@ class PositionBatch(_message.Message):
     LATE_FIELD_NUMBER: _ClassVar[int]
     MISSED_FIELD_NUMBER: _ClassVar[int]
     LEGEND_FIELD_NUMBER: _ClassVar[int]
+    Z_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
     tag: _containers.RepeatedScalarFieldContainer[int]
     utc_ns: _containers.RepeatedScalarFieldContainer[int]
     counter: _containers.RepeatedScalarFieldContainer[int]
@@ -171,7 +173,9 @@ class PositionBatch(_message.Message):
     late: bool
     missed: int
     legend: Legend
-    def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ...) -> None: ...
+    z_radius_m: _containers.RepeatedScalarFieldContainer[float]
+    tracked_radius_m: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ..., z_radius_m: _Optional[_Iterable[float]] = ..., tracked_radius_m: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Legend(_message.Message):
     __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id")
@@ -197,7 +201,7 @@ class Legend(_message.Message):
     def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ...) -> None: ...
 
 class PositionColumns(_message.Message):
-    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity")
+    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "z_radius_m", "tracked_radius_m")
     TAG_FIELD_NUMBER: _ClassVar[int]
     UTC_NS_FIELD_NUMBER: _ClassVar[int]
     COUNTER_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +209,8 @@ class PositionColumns(_message.Message):
     RADIUS_M_FIELD_NUMBER: _ClassVar[int]
     TRACKED_FIELD_NUMBER: _ClassVar[int]
     VELOCITY_FIELD_NUMBER: _ClassVar[int]
+    Z_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
     tag: bytes
     utc_ns: bytes
     counter: bytes
@@ -212,4 +218,6 @@ class PositionColumns(_message.Message):
     radius_m: bytes
     tracked: bytes
     velocity: bytes
-    def __init__(self, tag: _Optional[bytes] = ..., utc_ns: _Optional[bytes] = ..., counter: _Optional[bytes] = ..., position: _Optional[bytes] = ..., radius_m: _Optional[bytes] = ..., tracked: _Optional[bytes] = ..., velocity: _Optional[bytes] = ...) -> None: ...
+    z_radius_m: bytes
+    tracked_radius_m: bytes
+    def __init__(self, tag: _Optional[bytes] = ..., utc_ns: _Optional[bytes] = ..., counter: _Optional[bytes] = ..., position: _Optional[bytes] = ..., radius_m: _Optional[bytes] = ..., tracked: _Optional[bytes] = ..., velocity: _Optional[bytes] = ..., z_radius_m: _Optional[bytes] = ..., tracked_radius_m: _Optional[bytes] = ...) -> None: ...

@@ -52,12 +52,88 @@ class Records(Columns):
 
 @dataclass(frozen=True, slots=True)
 class Bursts(Columns):
-    """What the receivers reported of each burst, ready to fuse."""
+    """What the receivers reported of each burst, ready to fuse.
+
+    A *link* is one receiver's record of one burst. Each link has a slot, in no particular order,
+    and there are as many slots as the fullest burst needs. Any slot may be empty: `heard` is
+    false there, and the other columns are zero.
+    """
 
     tag: NDArray[np.uint32]  # [burst]
-    t_cir: NDArray[np.int64]  # [burst, receiver], fine ticks
-    latents: NDArray[Any]  # [burst, receiver, latent]
-    heard: NDArray[np.bool_]  # [burst, receiver]
+    receiver: NDArray[np.int16]  # [burst, slot], an index into the site's receivers
+    t_cir: NDArray[np.int64]  # [burst, slot], fine ticks
+    latents: NDArray[Any]  # [burst, slot, latent]
+    heard: NDArray[np.bool_]  # [burst, slot]
+
+    @classmethod
+    def from_links(
+        cls,
+        tag: NDArray[np.uint32],
+        burst: NDArray[np.integer],
+        receiver: NDArray[np.integer],
+        t_cir: NDArray[np.int64],
+        latents: NDArray[Any],
+    ) -> "Bursts":
+        """`tag` is [burst]. The others are [link], in any order; `burst` is an index into `tag`."""
+        count = np.bincount(burst, minlength=len(tag))
+        heard = np.arange(count.max(initial=1)) < count[:, None]
+        link = np.zeros(heard.shape, np.intp)
+        link[heard] = np.argsort(burst, kind="stable")
+        return cls._from_slots(tag, link, heard, receiver.astype(np.int16), t_cir, latents)
+
+    @classmethod
+    def from_dense(
+        cls,
+        tag: NDArray[np.uint32],
+        t_cir: NDArray[np.int64],
+        latents: NDArray[Any],
+        heard: NDArray[np.bool_],
+    ) -> "Bursts":
+        """From arrays that are [burst, receiver], with a column for each of the site's."""
+        burst, receiver = np.nonzero(heard)
+        return cls.from_links(tag, burst, receiver, t_cir[heard], latents[heard])
+
+    def dense(self, receivers: int) -> "Bursts":
+        """The same bursts with `receivers` slots, in which slot r holds receiver r's link."""
+        slots = np.flatnonzero(self.heard)
+        link = np.full((len(self), receivers), -1)
+        link[slots // self.heard.shape[1], self.receiver.take(slots)] = slots
+        flat = (c.reshape(self.heard.size, *c.shape[2:]) for c in self._link_columns())
+        return self._from_slots(self.tag, link, link >= 0, *flat)
+
+    def without(self, slots: NDArray[np.bool_]) -> "Bursts":
+        """A copy in which `slots` ([burst, slot]) are empty."""
+        receiver, t_cir, latents = (column.copy() for column in self._link_columns())
+        receiver[slots] = t_cir[slots] = latents[slots] = 0
+        return Bursts(self.tag, receiver, t_cir, latents, self.heard & ~slots)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Narrower parts get empty slots."""
+        if len(parts) == 1:
+            return parts[0]
+        width = max(part.heard.shape[1] for part in parts)
+
+        def widened(column: NDArray[Any]) -> NDArray[Any]:
+            wide = np.zeros((len(column), width, *column.shape[2:]), column.dtype)
+            wide[:, : column.shape[1]] = column
+            return wide
+
+        by_slot = ([widened(getattr(part, name)) for part in parts] for name in cls.names()[1:])
+        return cls(np.concatenate([part.tag for part in parts]), *map(np.concatenate, by_slot))
+
+    def _link_columns(self) -> tuple[NDArray[Any], ...]:
+        return self.receiver, self.t_cir, self.latents
+
+    @staticmethod
+    def _from_slots(
+        tag: NDArray[np.uint32], link: NDArray[np.intp], heard: NDArray[np.bool_], *flat: Any
+    ) -> "Bursts":
+        """`link` ([burst, slot]) says which row of the `flat` link columns goes into each slot."""
+        link = np.where(heard, link, -1)  # the row of zeros that is appended here
+        padded = (np.concatenate([c, np.zeros((1, *c.shape[1:]), c.dtype)]) for c in flat)
+        receiver, t_cir, latents = (column.take(link, axis=0) for column in padded)
+        return Bursts(tag, receiver, t_cir, latents, heard)
 
 
 REFUSALS = ("", "too few receivers", "unlike the survey", "hopeless geometry")
@@ -70,11 +146,22 @@ class Fixes(Columns):
 
     position: NDArray[np.float32]  # [burst, 3], metres; NaN where refused
     radius_m: NDArray[np.float32]  # [burst], holds the true x and y 95% of the time
+    # [burst], holds the true z 95% of the time; 0 where z is known or assumed, NaN if unbounded
+    z_radius_m: NDArray[np.float32]
     refusal: NDArray[np.uint8]  # [burst], an index into REFUSALS
 
     @property
     def located(self) -> NDArray[np.bool_]:
         return np.equal(self.refusal, LOCATED)
+
+
+@dataclass(frozen=True, slots=True)
+class Tracks(Columns):
+    """Where each burst's tag was, by that burst and the tag's earlier ones."""
+
+    position: NDArray[np.float32]  # [burst, 3], metres
+    velocity: NDArray[np.float32]  # [burst, 3], metres a second
+    radius_m: NDArray[np.float32]  # [burst], holds the true x and y 95% of the time
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +173,9 @@ class Positions(Columns):
     counter: NDArray[np.int64]  # [position], the burst's first t_CIR; the same on every server
     position: NDArray[np.float32]  # [position, 3], metres, from this burst alone
     radius_m: NDArray[np.float32]  # [position]
+    z_radius_m: NDArray[np.float32]  # [position], as in `Fixes`
     tracked: NDArray[np.float32]  # [position, 3], metres, filtered over the tag's bursts
+    tracked_radius_m: NDArray[np.float32]  # [position]
     velocity: NDArray[np.float32]  # [position, 3], metres a second
     used: NDArray[np.bool_]  # [position, receiver]
     late: NDArray[np.bool_]  # [position], fused from an outage's backlog, and not tracked

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from cirloc_central.client import Client
-from cirloc_deploy.bench.central import Load, locatable
-from cirloc_deploy.processes import LocalSite, wait_until
+from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.processes import LocalSite, wait_until
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
 from tests.support import free_port

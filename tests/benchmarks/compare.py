@@ -17,12 +17,12 @@ import numpy as np
 import psutil
 
 from cirloc_central.client import Client
-from cirloc_deploy.bench.central import Load, locatable
-from cirloc_deploy.bench.edge import measure_edge
-from cirloc_deploy.bench.run import bench, subject
-from cirloc_deploy.certificates import issue
-from cirloc_deploy.processes import LocalSite
-from cirloc_deploy.replay import Fpgas, schedule
+from cirloc_deploy.hosts.certificates import issue
+from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.edge import measure_edge
+from cirloc_deploy.rehearsal.bench.run import bench, subject
+from cirloc_deploy.rehearsal.processes import LocalSite
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import HEAD, Bundle
 from cirloc_shared.channels import Security
@@ -100,7 +100,7 @@ def one_at_a_time(path, recording, pool):
 
 def centralized(site, chunk):
     """The weights are random, which costs the same. Nothing is received, joined or published."""
-    from cirloc_deploy.conversion import _convert
+    from cirloc_deploy.splitting.conversion import _convert
     from cirloc_training.centralized.image import correlation_image, image_shape
     from cirloc_training.centralized.networks import build
     from cirloc_training.centralized.table import DESIGNS

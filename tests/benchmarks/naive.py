@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from cirloc_central.fusion import Fuser
+from cirloc_central.locating.fusion import Fuser
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Bursts
@@ -55,7 +55,9 @@ def central(bundle, port):
                     )
                     heard = np.ones((1, receivers), bool)
                     fixes = fuser(
-                        Bursts(np.uint32([0]), np.array([times]), np.array([latents]), heard)
+                        Bursts.from_dense(
+                            np.uint32([0]), np.array([times]), np.array([latents]), heard
+                        )
                     )
                     positions.put(fixes.position.tobytes())
         return b""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cirloc_central.client import Client
-from cirloc_deploy.bench.central import Load, locatable
-from cirloc_deploy.bench.edge import measure_edge
-from cirloc_deploy.processes import LocalSite
+from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.edge import measure_edge
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
 from cirloc_shared.site import Radio

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cirloc_central.drift import Drift
-from cirloc_central.misfit import Misfit
+from cirloc_central.locating.drift import Drift
+from cirloc_central.locating.misfit import Misfit
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.locate import Chain
@@ -69,6 +69,6 @@ def test_a_moved_rack_raises_an_area_alarm(bundle, moved):
     misfit = Misfit(chain.manifest)
     for measurements, _ in Simulator(scene, 9).chunks():
         fixes = chain(measurements)
-        misfit.observe(fixes.position[fixes.located], fixes.radius_m[fixes.located])
+        misfit.observe(np.ones(fixes.located.sum(), np.uint32), fixes[fixes.located])
         misfit.update()
     assert bool(list(misfit.alarms())) == moved

@@ -3,9 +3,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from cirloc_central import burst_log
-from cirloc_central.burst_log import BurstLog
-from cirloc_central.join import FAR, Join
+from cirloc_central.joining import burst_log
+from cirloc_central.joining.burst_log import BurstLog
+from cirloc_central.joining.join import FAR, Join
 from cirloc_shared.columns import Records
 
 GATE = 1000
@@ -47,8 +47,9 @@ def test_any_interleaving_gives_each_burst_once_and_whole(seed):
         if joined := join.take(marks):
             assert (np.diff(joined.start) >= 0).all()
             assert (joined.bursts.latents[..., 0] == joined.bursts.t_cir * 3).all()
-            for i, burst in enumerate(joined.bursts.t_cir):
-                heard = {r: burst[r] for r in np.flatnonzero(joined.bursts.heard[i])}
+            dense = joined.bursts.dense(receivers)
+            for i, burst in enumerate(dense.t_cir):
+                heard = {r: burst[r] for r in np.flatnonzero(dense.heard[i])}
                 found.append(((joined.bursts.tag[i], joined.start[i]), heard))
     assert len(found) == len(expected)
     assert dict(found) == expected

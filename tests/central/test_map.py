@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from cirloc_central.outputs import map as live_map
 from cirloc_central.outputs.map import LiveMap
-from cirloc_deploy.certificates import issue
+from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
 from tests.outputs import MANIFEST, MARKUP, SITE, STATUS, positions, until

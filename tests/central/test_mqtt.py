@@ -16,7 +16,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from cirloc_central import client
 from cirloc_central.outputs import mqtt
 from cirloc_central.outputs.mqtt import Mqtt
-from cirloc_deploy.certificates import issue
+from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.errors import CirlocError
 from tests.outputs import MANIFEST, SITE, positions, until
 from tests.support import PATIENT, free_port, replay

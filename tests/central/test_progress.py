@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from cirloc_central.lanes import Lanes
-from cirloc_central.progress import BacklogProgress, Mark, Progress
+from cirloc_central.joining.lanes import Lanes
+from cirloc_central.joining.progress import BacklogProgress, Mark, Progress
 from cirloc_shared.columns import Records
 from cirloc_shared.site import Radio
 from cirloc_shared.timebase import RadioClock, TimeBase

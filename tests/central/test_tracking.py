@@ -1,16 +1,21 @@
 import numpy as np
 
-from cirloc_central.tracking import RADIUS_SIGMAS, Tracker
+from cirloc_central.locating.tracking import RADIUS_SIGMAS, Tracker
+from cirloc_shared.columns import Fixes, Tracks
+from tests.outputs import MANIFEST
 
 SIGMA_M = 0.1
 
 
 def follow(tag, time_s, truth, call_size):
     seen = (truth + np.random.default_rng(0).normal(0, SIGMA_M, truth.shape)).astype(np.float32)
-    radius, tracker = np.full(len(tag), SIGMA_M * RADIUS_SIGMAS, np.float32), Tracker()
+    radius, zeros = np.full(len(tag), SIGMA_M * RADIUS_SIGMAS, np.float32), np.zeros(len(tag))
+    fixes, tracker = Fixes(seen, radius, zeros, zeros), Tracker(MANIFEST)
     calls = [slice(start, start + call_size) for start in range(0, len(tag), call_size)]
-    results = [tracker(tag[s].astype(np.uint32), time_s[s], seen[s], radius[s]) for s in calls]
-    return map(np.concatenate, zip(*results, strict=True))
+    tracks = Tracks.concatenate(
+        [tracker(tag[s].astype(np.uint32), time_s[s], fixes[s]) for s in calls]
+    )
+    return tracks.position, tracks.velocity
 
 
 def test_each_tag_gets_its_own_velocity_and_a_smaller_error():

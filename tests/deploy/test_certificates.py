@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from cirloc_deploy.certificates import folder_name, issue, read_certificate
 from cirloc_deploy.cli import main
+from cirloc_deploy.hosts.certificates import folder_name, issue, read_certificate
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import Receiver, Server
 from tests.outputs import MARKUP, SITE

@@ -2,7 +2,8 @@ import subprocess
 import sys
 
 LOAD_ALL = """
-import sys, cirloc_central.cli, cirloc_deploy.cli, cirloc_deploy.split_cli, cirloc_edge.cli
+import sys, cirloc_central.cli, cirloc_deploy.cli, cirloc_deploy.splitting.split_cli
+import cirloc_edge.cli
 cirloc_deploy.cli.main(["--help"], standalone_mode=False)
 print(sorted({"numpy", "grpc", "h5py", "keras", "pyarrow"} & set(sys.modules)))
 """

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cirloc_deploy.processes import wait_until
+from cirloc_deploy.rehearsal.processes import wait_until
 from tests.support import DATA, succeed
 
 WARSAW = DATA / "warsaw" / "apartment.h5"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from cirloc_deploy.certificates import file_name, issue
 from cirloc_deploy.cli import main
-from cirloc_deploy.deployment import Settings, deploy
+from cirloc_deploy.hosts.certificates import file_name, issue
+from cirloc_deploy.hosts.deployment import Settings, deploy
 from cirloc_shared.bundle import Bundle, EncoderEntry, sha256
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import read_site

@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy import replay
-from cirloc_deploy.certificates import issue
-from cirloc_deploy.deployment import Settings, deploy
-from cirloc_deploy.processes import wait_until
-from cirloc_deploy.replay import Fpgas, schedule
-from cirloc_deploy.trial import Collector, run_trial
+from cirloc_deploy.hosts.certificates import issue
+from cirloc_deploy.hosts.deployment import Settings, deploy
+from cirloc_deploy.rehearsal import replay
+from cirloc_deploy.rehearsal.processes import wait_until
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_deploy.rehearsal.trial import Collector, run_trial
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError

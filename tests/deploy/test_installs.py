@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.processes import wait_until
+from cirloc_deploy.rehearsal.processes import wait_until
 from cirloc_shared.address import Address
 from tests.support import PATIENT, free_port, replay, succeed
 

@@ -20,10 +20,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from cirloc_central.client import Client
-from cirloc_central.subscribers import MAX_SUBSCRIBERS
-from cirloc_deploy.processes import LocalSite, wait_until
-from cirloc_deploy.replay import Fpgas, schedule
-from cirloc_deploy.trial import Collector
+from cirloc_central.serving.subscribers import MAX_SUBSCRIBERS
+from cirloc_deploy.rehearsal.processes import LocalSite, wait_until
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_deploy.rehearsal.trial import Collector
 from cirloc_edge.agent import Agent
 from cirloc_edge.sources import Reading
 from cirloc_protos import cirloc_pb2 as pb

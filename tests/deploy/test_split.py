@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from cirloc_central.fusion import Fuser
+from cirloc_central.locating.fusion import Fuser
 from cirloc_deploy.split import split_model
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import HEAD, MANIFEST, Bundle

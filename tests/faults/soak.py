@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from cirloc_deploy.bench.meter import Meter
+from cirloc_deploy.rehearsal.bench.meter import Meter
 from tests.support import assert_books_balance, metrics, replaying
 
 SECONDS = float(os.environ.get("SOAK_S", 1200))

@@ -5,9 +5,9 @@ import time
 import numpy as np
 import pytest
 
-from cirloc_deploy.processes import LocalSite
-from cirloc_deploy.replay import Fpgas, schedule
-from cirloc_deploy.trial import Collector
+from cirloc_deploy.rehearsal.processes import LocalSite
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_deploy.rehearsal.trial import Collector
 from cirloc_shared.columns import Windows
 from cirloc_shared.datagram import Codec
 from cirloc_shared.recording import Recording

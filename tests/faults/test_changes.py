@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.processes import wait_until
+from cirloc_deploy.rehearsal.processes import wait_until
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import write_recording

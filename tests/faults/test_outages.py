@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.processes import wait_until
-from cirloc_deploy.replay import Fpgas
+from cirloc_deploy.rehearsal.processes import wait_until
+from cirloc_deploy.rehearsal.replay import Fpgas
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.bench.central import Load, locatable
-from cirloc_deploy.bench.meter import Meter
+from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.meter import Meter
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import LocationsStub
 from cirloc_shared.bundle import Bundle

@@ -2,7 +2,7 @@ import grpc
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.certificates import issue
+from cirloc_deploy.hosts.certificates import issue
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import IngestStub
 from cirloc_shared import channels, wire

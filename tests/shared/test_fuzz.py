@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from cirloc_central.engine import Engine, Sender
-from cirloc_central.pipeline import Pipeline
+from cirloc_central.locating.pipeline import Pipeline
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import schema, wire
 from cirloc_shared.bundle import Bundle, EncoderEntry, Manifest

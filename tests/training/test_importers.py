@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from cirloc_deploy.cli import main
-from cirloc_deploy.processes import LocalSite
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Radio, Receiver, ReferenceTag, Site

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cirloc_central.solvers.solver import Solver
-from cirloc_deploy.processes import LocalSite
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cirloc_central.fusion import Fuser
+from cirloc_central.locating.fusion import Fuser
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import REFUSALS, Bursts, Fixes, Windows
@@ -31,19 +31,17 @@ class Chain:
 
     def encode(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Bursts:
         """What the join would make of the agents' records."""
-        shape = measurements.heard.shape
         tag = np.zeros(len(measurements), np.uint32) if tag is None else tag
-        latents = np.zeros((*shape, self.manifest.latents), self.manifest.latent_type)
-        bursts = Bursts(tag, np.zeros(shape, np.int64), latents, np.zeros(shape, bool))
+        links = []
         for receiver, encoder in enumerate(self._encoders):
             rows = np.flatnonzero(measurements.heard[:, receiver])
             at = rows, receiver
             records, usable = encoder(
                 Windows(tag[rows], measurements.window_start[at], measurements.cir[at])
             )
-            bursts.t_cir[at], bursts.latents[at] = records.t_cir, records.latents
-            bursts.heard[at] = usable
-        return bursts
+            rows, records = rows[usable], records[usable]
+            links.append((rows, np.full(len(rows), receiver), records.t_cir, records.latents))
+        return Bursts.from_links(tag, *map(np.concatenate, zip(*links, strict=True)))
 
     def over(self, recording: Recording, rows: Rows | None = None) -> Fixes:
         """The fixes of `rows` (all by default) of a recording."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.fusion import judged, refuse_too_few
+from cirloc_central.locating.fusion import judged, refuse_too_few
 from cirloc_shared import schema
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Fixes

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_central.locating.fusion import unbounded_z
 from cirloc_central.solvers.solver import Solver
 from cirloc_shared.bundle import HEAD, Bundle
 from cirloc_shared.columns import Bursts, Fixes
@@ -26,4 +27,4 @@ class SolverHead:
         heard_m = np.where(bursts.heard, range_m, np.nan)
         found = self._solve(self._receivers, heard_m, self._height_m)
         position, radius_m = found.position.astype(np.float32), found.radius_m.astype(np.float32)
-        return Fixes(position, radius_m, found.refusal)
+        return Fixes(position, radius_m, unbounded_z(self._height_m, len(bursts)), found.refusal)

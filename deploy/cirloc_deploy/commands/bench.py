@@ -26,7 +26,7 @@ def command(
     using: tuple[Path, Path] | None, rate: float, tags: int, seconds: float, as_json: bool
 ) -> None:
     """Measure what a real agent and a real server cost on this machine. Keep it idle meanwhile."""
-    from cirloc_deploy.bench.run import bench, subject
+    from cirloc_deploy.rehearsal.bench.run import bench, subject
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that it tidies up
     with subject(using) as parts:

@@ -29,7 +29,7 @@ def command(
     SITE is a site file or a bundle. The server and each agent, subscriber and administrator get a
     folder, which is what their --tls option takes. Run it again to add or renew.
     """
-    from cirloc_deploy.certificates import issue
+    from cirloc_deploy.hosts.certificates import issue
     from cirloc_shared.bundle import Bundle
 
     for each in issue(Bundle.read(site).manifest.site, out, host, subscriber, admin, days, renew):

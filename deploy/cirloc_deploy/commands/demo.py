@@ -29,7 +29,7 @@ def command(
     It trains briefly, splits, starts the server and an agent for each receiver, replays the
     held-out bursts over UDP, and prints the error of the positions that arrive.
     """
-    from cirloc_deploy.demo import demo
+    from cirloc_deploy.rehearsal.demo import demo
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that it tidies up
     result = demo(recording, holdout, bundle, seconds, sys.stdout.isatty() and not as_json)

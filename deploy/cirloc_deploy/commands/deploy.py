@@ -23,7 +23,7 @@ def command(site: Path, bundle: Path | None, out: Path, force: bool, **settings:
 
     Without BUNDLE, the hosts run from the site file alone, for bring-up and surveys.
     """
-    from cirloc_deploy.deployment import Settings, deploy
+    from cirloc_deploy.hosts.deployment import Settings, deploy
 
     for host, units in deploy(site, bundle, out, Settings(**settings), force).items():
         click.echo(f"{out / host}: {' '.join(units)}")

@@ -32,7 +32,7 @@ def command(
     """Play the FPGAs' part: send the windows of RECORDING to the agents, over UDP."""
     from contextlib import closing
 
-    from cirloc_deploy.replay import Fpgas, schedule
+    from cirloc_deploy.rehearsal.replay import Fpgas, schedule
     from cirloc_edge.sources import default_address
     from cirloc_shared.bundle import Bundle
     from cirloc_shared.recording import Recording

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from cirloc_central.locating.fusion import unbounded_z
 from cirloc_shared.columns import HOPELESS_GEOMETRY, LOCATED, TOO_FEW, Cir, Fixes
 from cirloc_shared.geometry import gauss_newton, residuals
 from cirloc_shared.recording import Measurements
@@ -60,7 +61,8 @@ def levenberg_marquardt(range_m: Matrix, receivers: Matrix, height_m: float | No
     refusal[np.isfinite(range_m).sum(axis=1) < 3 + (height_m is None)] = TOO_FEW
     position[refusal != LOCATED] = np.nan
     no_radius = np.full(len(position), np.nan, np.float32)
-    return Fixes(position.astype(np.float32), no_radius, refusal.astype(np.uint8))
+    z_radius_m = unbounded_z(height_m, len(position))
+    return Fixes(position.astype(np.float32), no_radius, z_radius_m, refusal.astype(np.uint8))
 
 
 def _best_fit(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Matrix:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_central.locating.fusion import unbounded_z
 from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import LOCATED, TOO_FEW, Fixes
 from cirloc_shared.geometry import centred, linearize, split
@@ -63,7 +64,10 @@ def kalman_filter(
     usable = np.isfinite(range_m).sum(axis=1) > dims
     position = np.full((len(range_m), 3), np.nan, np.float32)
     fixes = Fixes(
-        position, position[:, 0].copy(), np.where(usable, LOCATED, TOO_FEW).astype(np.uint8)
+        position,
+        position[:, 0].copy(),
+        unbounded_z(height_m, len(position)),
+        np.where(usable, LOCATED, TOO_FEW).astype(np.uint8),
     )
     if not usable.any():
         return fixes

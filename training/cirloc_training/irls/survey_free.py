@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cirloc_central.fusion import Fuser
+from cirloc_central.locating.fusion import Fuser
 from cirloc_central.solvers import METHODS
 from cirloc_central.solvers.solver import Solver
 from cirloc_shared.bundle import HEAD, MANIFEST, Bundle, Manifest, TestVectors, sha256
@@ -90,7 +90,7 @@ def _test_vectors(bundle: Bundle, reference: Reference, receivers: Matrix) -> Te
     seconds = ranges_m(place, receivers) / LIGHT_M_PER_S + manifest.calibration.offsets(site)
     t_cir = np.rint(seconds * TimeBase.of(site.radio).rate_hz).astype(np.int64)
     heard, latents = np.ones(t_cir.shape, bool), np.empty((*t_cir.shape, 0), np.int8)
-    fixes = Fuser(bundle)(Bursts(np.zeros(1, np.uint32), t_cir, latents, heard))
+    fixes = Fuser(bundle)(Bursts.from_dense(np.zeros(1, np.uint32), t_cir, latents, heard))
     shift_taps = Preparer(manifest.preparation, site.radio)(cir).shift_taps
     return TestVectors(
         *(part.tolist() for part in (cir, shift_taps, latents, t_cir, heard, fixes.position))

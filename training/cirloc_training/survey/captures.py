@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.join import FAR, Join
+from cirloc_central.joining.join import FAR, Join
 from cirloc_shared.capture import SUFFIX, Capture
 from cirloc_shared.columns import Columns, Records
 from cirloc_shared.datagram import Codec
@@ -92,7 +92,7 @@ class Captures:
         def take(watermarks: NDArray[np.int64], overdue_ns: int) -> None:
             if clock and (joined := join.take(watermarks, overdue_ns)):
                 joined = joined[joined.bursts.heard.sum(axis=1) >= MIN_RECEIVERS]
-                bursts, utc_ns = joined.bursts, clock.host_time_ns(joined.start)
+                bursts, utc_ns = joined.bursts.dense(receivers), clock.host_time_ns(joined.start)
                 self.joined += bursts.heard.sum(axis=0)
                 rough_ns = utc_ns.clip(joined.arrival_ns - PATIENCE_NS, end_ns + SKEW_NS)
                 windows = Measurements(bursts.latents, bursts.t_cir >> base.shift, bursts.heard)

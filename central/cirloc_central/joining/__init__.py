@@ -1,0 +1,1 @@
+"""From the agents' records to whole bursts, each with its time."""

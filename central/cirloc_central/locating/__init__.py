@@ -1,0 +1,1 @@
+"""From bursts to fixes and tracks, and the watchers of their quality."""

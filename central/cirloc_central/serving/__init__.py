@@ -1,0 +1,1 @@
+"""The server's rim: gRPC services, state on disk, and the process."""

@@ -1,0 +1,104 @@
+"""A server as a process: its port, state, outputs and signals."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from cirloc_central.engine import Engine
+from cirloc_central.outputs import Output
+from cirloc_central.serving import upgrades
+from cirloc_central.serving.access import Access
+from cirloc_central.serving.server import Server
+from cirloc_central.serving.state import State, default_folder
+from cirloc_shared.address import Address
+from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.channels import Security, open_server
+from cirloc_shared.metrics import MetricsServer
+
+log = logging.getLogger(__name__)
+
+RECALL_S = 45.0
+"""So much of the history is read at start, so that no burst of it is fused again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """As `central-server --help` describes them."""
+
+    listen: Address
+    deadline_ms: float
+    state: Path | None
+    history: Path | None
+    history_max_gb: float
+    map: Address | None
+    map_password_file: Path | None
+    mqtt: str | None
+    mqtt_rate_hz: float
+    mqtt_password_file: Path | None
+    mqtt_ca_file: Path | None
+    metrics: Address | None
+    tls: Path | None
+    insecure: bool
+
+
+async def serve(path: Path, options: Options) -> None:
+    """Run until SIGTERM or SIGINT."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+    given, security = Bundle.read(path), Security(options.tls, options.insecure)
+    grpc_server, address = open_server(options.listen, security)
+    state = State(options.state or default_folder(address.port), given)
+    bundle = state.current()
+    if bundle is not given:
+        log.info("%s has been upgraded to bundle %s, which stays in use", path, bundle.id)
+    pipeline = upgrades.load(bundle, state)
+    with ExitStack() as stack:
+        history = None
+        if options.history:
+            from cirloc_central.outputs.history import History
+
+            history = History(options.history, round(options.history_max_gb * 1e9))
+            stack.callback(history.close)
+        stored = history.recent(RECALL_S) if history else None
+        engine = Engine(pipeline, round(options.deadline_ms * 1e6), stored)
+        del stored, pipeline
+        server = Server(engine, Access(security), state, history.after_write if history else None)
+        server.outputs += [history] if history else []
+        for output in _other_outputs(options, bundle.manifest, server):
+            stack.callback(output.close)
+            server.outputs.append(output)
+        if options.metrics:
+            stack.callback(MetricsServer(options.metrics, lambda: server.status).close)
+        gc.freeze()  # a full collection over all that was imported would stall the fusion
+        log.info("bundle %s is listening on %s", bundle.id, address)
+        await server.run(grpc_server, stop)
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback whenever a peer goes away in the middle of a write."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
+def _other_outputs(options: Options, manifest: Manifest, server: Server) -> Iterator[Output]:
+    """Their libraries are slow to import, so each waits until it is asked for."""
+    if options.map:
+        from cirloc_central.outputs.map import LiveMap
+
+        guards = (options.tls, options.map_password_file, options.insecure)
+        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards)
+        log.info("the map is at %s", live_map.url)
+        yield live_map
+    if options.mqtt:
+        from cirloc_central.outputs.mqtt import Mqtt
+
+        files = (options.mqtt_password_file, options.mqtt_ca_file)
+        yield Mqtt(options.mqtt, options.mqtt_rate_hz, *files, options.insecure)

@@ -1,0 +1,94 @@
+"""The subscribers' streams. A slow one loses its oldest positions and delays no one."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_central import position_batches
+from cirloc_central.serving.access import Access, Context
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared import schema
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import Positions
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.status import ServerStatus
+from cirloc_shared.tag_table import MAX_TAGS
+
+MAX_SUBSCRIBERS = 256
+MAX_QUEUED = 100_000
+"""Positions; the queues of all subscribers share the same arrays."""
+_PART = 20  # what an entry of a queue weighs beside its positions
+
+
+class _Subscriber:
+    def __init__(self, tags: NDArray[np.uint32], late: bool) -> None:
+        self.tags, self.late = tags, late
+        self.queue = deque[tuple[Positions, Bundle]]()
+        self.weight = self.missed = 0
+        self.woken = asyncio.Event()
+
+    def pop(self) -> tuple[Positions, Bundle]:
+        positions, bundle = self.queue.popleft()
+        self.weight -= len(positions) + _PART
+        if len(self.tags):
+            place = self.tags.searchsorted(positions.tag)
+            positions = positions[self.tags.take(place, mode="clip") == positions.tag]
+        return positions, bundle
+
+
+class Subscribers:
+    def __init__(
+        self, access: Access, bundle: Callable[[], Bundle], status: Callable[[], ServerStatus]
+    ) -> None:
+        self.all: set[_Subscriber] = set()
+        self.unsent = 0
+        self._access, self._bundle, self._status = access, bundle, status
+
+    def publish(self, positions: Positions, bundle: Bundle) -> None:
+        step = position_batches.MAX_POSITIONS
+        parts = [positions[start : start + step] for start in range(0, len(positions), step)]
+        for subscriber in self.all:
+            if subscriber.late or not positions.late[0]:
+                subscriber.queue.extend((part, bundle) for part in parts)
+                subscriber.weight += len(positions) + _PART * len(parts)
+                while subscriber.weight > MAX_QUEUED:
+                    missed = len(subscriber.pop()[0])
+                    subscriber.missed += missed
+                    self.unsent += missed
+                subscriber.woken.set()
+
+    async def Status(self, _: pb.Empty, context: Context) -> pb.Json:
+        await self._access.require(context, "subscriber", "admin")
+        return pb.Json(text=schema.to_json(self._status()).encode())
+
+    async def Subscribe(self, request: pb.Subscription, context: Context) -> None:
+        await self._access.require(context, "subscriber", "admin")
+        if len(self.all) >= MAX_SUBSCRIBERS or len(request.tags) > MAX_TAGS:
+            problem = f"the server takes {MAX_SUBSCRIBERS} subscribers, of {MAX_TAGS} tags at most"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+        described = self._bundle()
+        try:
+            ids = [described.manifest.site.tag_id(word) for word in request.tags]
+            subscriber = _Subscriber(np.unique(np.array(ids, np.uint32)), request.late)
+        except CirlocError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        self.all.add(subscriber)
+        try:
+            await context.write(pb.PositionBatch(legend=position_batches.legend(described)))
+            while await subscriber.woken.wait():
+                subscriber.woken.clear()
+                while subscriber.queue:
+                    positions, bundle = subscriber.pop()
+                    if not len(positions):
+                        continue
+                    batch = position_batches.pack(positions)
+                    batch.missed, subscriber.missed = subscriber.missed, 0
+                    if bundle is not described:
+                        batch.legend.CopyFrom(position_batches.legend(described := bundle))
+                    await context.write(batch)
+        finally:
+            self.all.discard(subscriber)

@@ -1,0 +1,1 @@
+"""What a site's hosts need: units, certificates and the proxy."""

@@ -1,0 +1,230 @@
+"""What each host of a site needs, as a tree to copy onto its root."""
+
+import json
+import math
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from cirloc_deploy.hosts import certificates, haproxy
+from cirloc_deploy.hosts.certificates import PROXY, SERVER, file_name, folder_name
+from cirloc_shared.address import Address
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.channels import TLS_FILES
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.files import atomic, check_output
+from cirloc_shared.hosts import ip
+from cirloc_shared.recording import MOVED_M
+from cirloc_shared.schema import require
+from cirloc_shared.site import Site, read_site
+
+FORMAT = 1
+MARKER = "deployment.json"
+CREDENTIALS = "${CREDENTIALS_DIRECTORY}"
+MAP_PASSWORD = "map-password"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    certs: Path | None = None
+    insecure: bool = False
+    capture: bool = False
+    history: bool = False
+    prefix: Path = Path("/opt/cirloc")  # the virtual environment on each host
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    host: str
+    name: str
+    command: list[str]
+    bundle: Bundle | None = None
+    public: dict[str, bytes] = field(default_factory=dict)  # files, by name
+    # Only root can read these. systemd hands the service a copy, in CREDENTIALS.
+    secret: dict[str, bytes] = field(default_factory=dict)
+
+
+def deploy(
+    site_file: Path, bundle_path: Path | None, out: Path, settings: Settings, force: bool = False
+) -> dict[str, list[str]]:
+    """Write a folder for each host, and return the names of each one's units."""
+    check_output(out, force, MARKER)
+    if not settings.prefix.is_absolute():
+        raise CirlocError(f"--prefix {settings.prefix} is not an absolute path")
+    site = read_site(site_file)
+    bundle = _fitted(Bundle.read(bundle_path), site) if bundle_path else None
+    earlier = sorted(out.glob(f"*/etc/cirloc/*/{MAP_PASSWORD}"))
+    password = earlier[0].read_bytes() if earlier else f"{secrets.token_urlsafe(18)}\n".encode()
+    try:
+        plan = _Plan(site, site_file.read_bytes(), bundle, settings)
+    except CirlocError as error:
+        raise CirlocError(f"{site_file}: {error}") from error
+    services = [*plan.agents(), *plan.servers(password), *plan.proxy()]
+    hosts: dict[str, list[str]] = {}
+    with atomic(out, force, MARKER) as draft:
+        draft.chmod(0o700)
+        for service in services:
+            host = service.host.replace(":", "_")
+            hosts.setdefault(host, []).append(_write(draft / host, service))
+        shards = [str(address) for address in plan.shards]
+        summary = {"format": FORMAT, "bundle": bundle and bundle.id, "shards": shards}
+        (draft / MARKER).write_text(json.dumps({**summary, "hosts": hosts}, indent=1) + "\n")
+    return hosts
+
+
+def _fitted(bundle: Bundle, site: Site) -> Bundle:
+    """The bundle with the site file's present names and drawing, if it is this site's at all."""
+    own = bundle.manifest.site
+    problems = own.radio.differences(site.radio)
+    if own.radio.counter_bits != site.radio.counter_bits:
+        problems.append(f"counter_bits is {site.radio.counter_bits}, not {own.radio.counter_bits}")
+    if set(own.names) != set(site.names):
+        problems.append(f"its receivers are {', '.join(site.names)}, not {', '.join(own.names)}")
+    for receiver in site.receivers if not problems else ():
+        here, there = receiver.position, own.receivers[own.index(receiver.name)].position
+        if here and there and math.dist(here, there) > MOVED_M:
+            problems.append(f"receiver {receiver.name!r} is at {here}, not at {there}")
+    if problems:
+        raise CirlocError(f"the site file is not the bundle's: {'; '.join(problems)}")
+    shown = replace(own, name=site.name, tags=site.tags, obstacles=site.obstacles or own.obstacles)
+    return Bundle(replace(bundle.manifest, site=shown), bundle.files)
+
+
+class _Plan:
+    def __init__(self, site: Site, text: bytes, bundle: Bundle | None, settings: Settings) -> None:
+        self._site, self._bundle, self._settings = site, bundle, settings
+        self._public = {} if bundle else {"site.toml": text}
+        self._source = "bundle" if bundle else "site.toml"
+        self._servers = [Address.parse(server.address) for server in site.servers]
+        require(self._servers, "servers", "missing; add a [[servers]] table with an address")
+        several = len(self._servers) > 1
+        require(site.proxy or not several, "proxy", "missing; several servers need HAProxy")
+        require(several or not site.proxy, "proxy", "needs two [[servers]] or more")
+        first = Address.parse(site.proxy) if site.proxy else self._servers[0]
+        self.shards = [Address(first.host, first.port + i) for i in range(len(self._servers))]
+        ports = [("TCP", a.host, a.port) for a in self._servers]
+        ports += [("TCP", a.host, a.port) for a in self.shards if site.proxy]
+        for address, server in zip(self._servers, site.servers, strict=True):
+            extras = filter(None, (server.map, server.metrics))
+            ports += [("TCP", address.host, Address.parse(each).port) for each in extras]
+        for i, receiver in enumerate(site.receivers):
+            require(receiver.listen, f"receivers[{i}].listen", "missing; its agent needs it")
+            listen = Address.parse(receiver.listen or "")
+            safe = receiver.fpga or listen.is_loopback or settings.insecure
+            require(safe, f"receivers[{i}].fpga", "missing; anyone could send it windows")
+            ports.append((f"UDP {listen.host}", receiver.host or receiver.name, listen.port))
+        for (_, host, port), count in Counter(ports).items():
+            require(count == 1, host, f"port {port} is used {count} times")
+            require(1024 <= port <= 0xFFFF, host, f"port {port} is not from 1024 to 65535")
+        maps = [Address.parse(server.map) for server in site.servers if server.map]
+        local = all(address.is_loopback for address in [first, *self._servers, *maps])
+        if not (local or settings.certs or settings.insecure):
+            raise CirlocError(
+                "a server off loopback needs TLS: give --certs from `cirloc certs`, or --insecure"
+            )
+
+    def agents(self) -> Iterator[Service]:
+        for receiver in self._site.receivers:
+            identity = f"agent:{receiver.name}"
+            name = folder_name(identity)
+            options = [f"--receiver={receiver.name}", f"--listen={receiver.listen}"]
+            options += [f"--fpga={receiver.fpga}"] * bool(receiver.fpga)
+            options += [f"--central={address}" for address in self.shards]
+            options += [f"--capture=/var/lib/cirloc/{name}/captures"] * self._settings.capture
+            part = self._bundle and self._bundle.part(receiver.name)
+            host = receiver.host or file_name(receiver.name)
+            command = self._command("edge-agent", name, options)
+            yield Service(host, name, command, part, self._public, self._identity(identity))
+
+    def servers(self, password: bytes) -> Iterator[Service]:
+        bundle, settings = self._bundle, self._settings
+        for i, (address, server) in enumerate(zip(self._servers, self._site.servers, strict=True)):
+            name = f"server-{i}" if len(self._servers) > 1 else "server"
+            secret = self._identity(SERVER)
+            options = [f"--listen={_bound(address)}", f"--state=/var/lib/cirloc/{name}/state"]
+            options += [f"--history=/var/lib/cirloc/{name}/history"] * settings.history
+            options += [f"--metrics={server.metrics}"] * bool(server.metrics)
+            if server.map:
+                options.append(f"--map={_bound(Address.parse(server.map))}")
+                options.append(f"--map-password-file={CREDENTIALS}/{MAP_PASSWORD}")
+                secret[MAP_PASSWORD] = password
+            command = self._command("central-server", name, options)
+            yield Service(address.host, name, command, bundle, self._public, secret)
+
+    def proxy(self) -> Iterator[Service]:
+        if self._site.proxy:
+            secret = self._identity(PROXY)
+            if secret:
+                secret["identity.pem"] = secret.pop("cert.pem") + secret.pop("key.pem")
+            text = haproxy.configuration(_bound(self.shards[0]), self._servers, bool(secret))
+            command = ["/usr/sbin/haproxy", "-db", "-f", f"/etc/cirloc/{PROXY}/haproxy.cfg"]
+            public = {"haproxy.cfg": text.encode()}
+            yield Service(self.shards[0].host, PROXY, command, None, public, secret)
+
+    def _command(self, program: str, name: str, options: list[str]) -> list[str]:
+        settings = self._settings
+        security = [f"--tls={CREDENTIALS}"] * bool(settings.certs)
+        security += ["--insecure"] * settings.insecure
+        source = f"/etc/cirloc/{name}/{self._source}"
+        return [str(settings.prefix / "bin" / program), source, *options, *security]
+
+    def _identity(self, identity: str) -> dict[str, bytes]:
+        if self._settings.certs is None:
+            return {}
+        folder = self._settings.certs / folder_name(identity)
+        advice = "run `cirloc certs` with this site file"
+        if not all((folder / name).is_file() for name in TLS_FILES):
+            raise CirlocError(f"{folder} has no certificate; {advice}")
+        certificate = certificates.read_certificate(folder / "cert.pem")
+        if certificate.not_valid_after_utc < datetime.now(UTC):
+            raise CirlocError(f"the certificate in {folder} has expired; {advice}")
+        for address in [*self._servers, *self.shards] if identity == SERVER else ():
+            if str(ip(address.host) or address.host) not in certificates.server_names(certificate):
+                raise CirlocError(f"the certificate in {folder} lacks {address.host}; {advice}")
+        return {name: (folder / name).read_bytes() for name in TLS_FILES}
+
+
+def _bound(address: Address) -> Address:
+    """On its own host, a name often resolves to loopback, where no one else could reach it."""
+    return address if ip(address.host) or address.is_loopback else Address("0.0.0.0", address.port)
+
+
+def _write(root: Path, service: Service) -> str:
+    own, unit = f"etc/cirloc/{service.name}", f"cirloc-{service.name}.service"
+    template = (files("cirloc_deploy") / "templates" / "unit.service").read_text()
+    text = Template(template).substitute(
+        name=service.name,
+        description=f"cirloc {service.name}",
+        command=" \\\n    ".join(map(_quoted, service.command)),
+        settings=f"/{own}.env",
+        credentials="".join(f"LoadCredential={name}:/{own}/{name}\n" for name in service.secret),
+    )
+    contents = {
+        f"etc/systemd/system/{unit}": text.encode(),
+        "etc/sysusers.d/cirloc.conf": b'u cirloc - "cirloc" /var/lib/cirloc\n',
+        **{f"{own}/{name}": data for name, data in (service.public | service.secret).items()},
+    }
+    for name, data in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    if service.bundle:
+        (root / own / "bundle").mkdir(parents=True)
+        service.bundle.write(root / own / "bundle")
+    for path in (root / "etc").rglob("*"):  # whatever the umask, the service must read its files
+        if path.is_dir():
+            path.chmod(0o755)
+        elif path.is_relative_to(root / own):
+            path.chmod(0o600 if path.name in service.secret else 0o644)
+    return unit
+
+
+def _quoted(word: str) -> str:
+    """systemd would expand % and $, and split at spaces."""
+    ours = word.startswith(("--tls=", "--map-password-file="))
+    escaped = word if ours else word.replace("%", "%%").replace("$", "$$")
+    return json.dumps(escaped, ensure_ascii=False) if set(word) & set(" \"'\\;") else escaped

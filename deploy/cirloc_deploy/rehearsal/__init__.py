@@ -1,0 +1,1 @@
+"""Whole sites on one machine: replay, demo and bench."""

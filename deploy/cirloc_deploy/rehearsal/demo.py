@@ -1,0 +1,88 @@
+"""The whole chain on one machine: simulate, train, split, and locate live."""
+
+import logging
+import tempfile
+import webbrowser
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cirloc_deploy.rehearsal.processes import LocalSite, run
+from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_deploy.rehearsal.trial import Collector, run_trial
+from cirloc_shared.columns import Fixes
+from cirloc_shared.recording import Recording
+from cirloc_training.evaluation.metrics import score
+from cirloc_training.simulator import Scene, Track, simulate
+from cirloc_training.splits import held_out, split
+
+log = logging.getLogger(__name__)
+
+SCENE = Scene(track=Track(bursts=12_000))
+TRAINING = ("--steps", 3000)
+RATE_HZ, ONE_PASS_S = (100, 2000), 15
+DEADLINE_MS = 500
+"""A dozen agents, the server and the replay share this machine, so any of them may be held up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    bursts_sent: int
+    positions: int
+    mae_m: float | None
+    cep_m: float | None
+    ce95_m: float | None
+    latency_median_ms: float | None
+    simulated: bool
+
+
+def quick_bundle(recording: Path, holdout: str, folder: Path) -> Path:
+    """Train the default model on a short schedule, and split it."""
+    run(
+        "cirloc",
+        "train",
+        recording.resolve(),
+        "--out",
+        folder / "model",
+        "--holdout",
+        holdout,
+        *TRAINING,
+    )
+    run("split-model", folder / "model", "--out", folder / "bundle")
+    return folder / "bundle"
+
+
+def demo(
+    source: Path | None, holdout: str, bundle: Path | None, seconds: float | None, browse: bool
+) -> Result:
+    with tempfile.TemporaryDirectory(prefix="cirloc-demo-") as scratch:
+        folder = Path(scratch)
+        path = source or folder / "hall.h5"
+        if source is None:
+            log.info("simulating a hall")
+            simulate(SCENE, path, 0)
+        if bundle is None:
+            with Recording(path) as recording:
+                split(recording, holdout)  # its mistakes show before anything is trained
+            bundle = quick_bundle(path, holdout, folder)
+        with LocalSite(bundle, folder) as local, Recording(path, local.site) as recording:
+            rows, truth = held_out(recording, holdout), recording.truth()
+            log.info("starting the server and %d agents", len(local.site.names))
+            client = local.start("--map", "0", "--deadline-ms", DEADLINE_MS)
+            url = local.servers[0].logged(r"the map is at (\S+)")
+            log.info("replaying %s held-out bursts; the live map is at %s", f"{len(rows):,}", url)
+            if browse:
+                webbrowser.open(url)
+            rate_hz = float(np.clip(len(rows) / ONE_PASS_S, *RATE_HZ))
+            takes = schedule(recording, rows, rate_hz=rate_hz, seconds=seconds)
+            fpgas = Fpgas(local.site, local.targets())
+            with closing(fpgas), Collector(client.subscribe()) as collector:
+                outcome = run_trial(local.site, fpgas, takes, collector)
+    got = outcome.positions
+    fixes = Fixes(got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8))
+    errors = score(fixes, truth[outcome.row[outcome.burst]])
+    latency_ms = float(np.median(outcome.latency_s)) * 1e3 if len(got) else None
+    figures = (errors.mae_m, errors.cep_m, errors.ce95_m, latency_ms)
+    return Result(len(outcome.row), len(got), *figures, source is None)

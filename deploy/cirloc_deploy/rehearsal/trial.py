@@ -1,0 +1,103 @@
+"""Replays bursts through a running site, and pairs the positions that arrive with them."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cirloc_central.client import Subscription
+from cirloc_central.joining.join import by_tag_and_time
+from cirloc_deploy.rehearsal.replay import Fpgas, Take
+from cirloc_shared.columns import Positions
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import GATE_S, TimeBase, unwrap
+
+
+class Collector:
+    """Keeps all that a subscription delivers, from a thread of its own."""
+
+    def __init__(self, subscription: Subscription) -> None:
+        self.subscription = subscription
+        self._parts: list[Positions] = []
+        self._arrived_s: list[float] = []
+        self._thread = threading.Thread(target=self._collect, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.subscription.close()
+        self._thread.join()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def wait_for(self, count: int, quiet_s: float = 1.5) -> None:
+        """Return once there are `count` positions, or none has come for `quiet_s`."""
+        since_s = time.monotonic()
+        while (
+            len(self) < count and time.monotonic() < max([since_s, *self._arrived_s[-1:]]) + quiet_s
+        ):
+            time.sleep(0.05)
+
+    def taken(self) -> tuple[Positions, NDArray[np.float64]]:
+        """The positions so far, and when each arrived on the monotonic clock."""
+        parts = list(self._parts)
+        if not parts:
+            raise CirlocError("no position arrived")
+        arrived_s = np.repeat(self._arrived_s[: len(parts)], [len(part) for part in parts])
+        return Positions.concatenate(parts), arrived_s
+
+    def _collect(self) -> None:
+        for positions, _ in self.subscription.batches():
+            self._arrived_s.append(time.monotonic())
+            self._parts.append(positions)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    due_s: NDArray[np.float64]  # [burst sent], on the monotonic clock
+    row: NDArray[np.int64]  # [burst sent], in the recording
+    positions: Positions
+    burst: NDArray[np.int64]  # [position], an index into the bursts sent
+    arrived_s: NDArray[np.float64]  # [position], on the monotonic clock
+
+    @property
+    def latency_s(self) -> NDArray[np.float64]:
+        return self.arrived_s - self.due_s[self.burst]
+
+
+def run_trial(site: Site, fpgas: Fpgas, takes: Iterable[Take], collector: Collector) -> Outcome:
+    """Positions of bursts that this trial did not send are left out."""
+    sent = []
+
+    def noted() -> Iterator[Take]:
+        for take in takes:
+            sent.append([column[take.row >= 0] for column in (take.due_s, take.row, take.tag)])
+            yield take
+
+    before = len(collector)
+    collector.wait_for(before + fpgas.play(noted()))
+    due_s, row, tag = (np.concatenate(column) for column in zip(*sent, strict=True))
+    positions, arrived_s = collector.taken()
+    base, origin = TimeBase.of(site.radio), int(fpgas.counter(np.zeros(1))[0])
+    # A position's UTC tells how often the counter has wrapped since the replay began.
+    since_s = positions.utc_ns * 1e-9 - time.time() + time.monotonic() - fpgas.started_s
+    near = (since_s * base.rate_hz).astype(np.int64)
+    time_s = (near + unwrap(positions.counter - origin - near, 0, base.bits)) / base.rate_hz
+    order, opens = by_tag_and_time(
+        np.concatenate([tag, positions.tag]),
+        (np.concatenate([due_s - 1e-6, time_s]) * 1e9).astype(np.int64),
+        round(GATE_S * 1e9),
+    )
+    first = np.empty(len(order), np.int64)
+    first[order] = order[opens][np.cumsum(opens) - 1]
+    burst = first[len(tag) :]
+    ours = burst < len(tag)
+    return Outcome(due_s + fpgas.started_s, row, positions[ours], burst[ours], arrived_s[ours])
