@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cirloc_deploy.processes import LocalSite
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
 from tests.support import PATIENT, succeed
