@@ -14,6 +14,12 @@ from cirloc_shared.errors import CirlocError
 
 T = TypeVar("T")
 MAX_DOCUMENT_BYTES = 16 << 20
+OMIT_DEFAULT = {"omit_default": True}
+"""Metadata for a field that is left out of the JSON while it has its default.
+
+Ids are hashes of JSON. So every field that is added to a released format needs this, or the
+bundles that users have would get new ids: `field(default=None, metadata=OMIT_DEFAULT)`.
+"""
 _hints = cache(get_type_hints)
 _WORDS = {float: "a finite number", int: "a whole number", str: "text", bool: "true or false"}
 
@@ -53,7 +59,26 @@ def parse(kind: type[T], data: bytes, syntax: Literal["toml", "json"], origin: s
 
 def to_json(value: Any) -> str:
     """The JSON text of a dataclass, which `parse` reads back."""
-    return json.dumps(dataclasses.asdict(value), indent=1, allow_nan=False) + "\n"
+    return json.dumps(to_document(value), indent=1, allow_nan=False) + "\n"
+
+
+def to_document(value: Any) -> Any:
+    """A dataclass as dicts and lists, without the `OMIT_DEFAULT` fields that have their default."""
+    if dataclasses.is_dataclass(value):
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: to_document(item) for field, item in items if not _omit(field, item)}
+    if isinstance(value, dict):
+        return {key: to_document(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_document(item) for item in value]
+    return value
+
+
+def _omit(field: dataclasses.Field[Any], value: Any) -> bool:
+    if field.metadata != OMIT_DEFAULT:
+        return False
+    factory = field.default_factory
+    return bool(value == (field.default if factory is dataclasses.MISSING else factory()))
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:

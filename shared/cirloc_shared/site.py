@@ -1,10 +1,10 @@
-"""The site: its radio, receivers, reference tags and tag names."""
+"""The site: its radio, receivers, floor and ceiling, and what is known of its tags."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ from cirloc_shared import schema
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.hosts import ip, is_host
-from cirloc_shared.schema import require
+from cirloc_shared.schema import OMIT_DEFAULT, require
 
 Point = tuple[float, float, float]
 """x, y and z in metres, z upwards."""
@@ -25,6 +25,11 @@ MAX_TAPS = 4096
 MAX_TAG_ID = 2**32 - 1
 MIN_WRAP_S = 2.0
 """Wraps are counted by the hosts' clocks, so half a wrap must exceed any delay on the way."""
+HALL_HEIGHT_M = 10.0
+"""What is assumed of a hall whose receivers do not show where its floor or its ceiling is."""
+HEADROOM_M = 2.5
+"""An assumed ceiling is at least so far above the floor, which leaves room for a carried tag."""
+MAX_Z_RANGE_M = 1000.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +102,7 @@ class Server:
 class Tag:
     id: int
     name: str
+    height_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # its z, if that is fixed
 
     def __post_init__(self) -> None:
         require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
@@ -125,6 +131,8 @@ class Site:
     name: str = "site"
     servers: tuple[Server, ...] = ()
     proxy: str | None = None  # HOST:PORT of shard 0 at HAProxy; the other shards' ports follow
+    floor_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # see `z_range_m`
+    ceiling_m: float | None = field(default=None, metadata=OMIT_DEFAULT)
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -133,13 +141,56 @@ class Site:
         _require_unique("receivers", "name", self.names)
         _require_unique("reference_tags", "id", (tag.id for tag in self.reference_tags))
         _require_unique("tags", "id", (tag.id for tag in self.tags))
-        _require_unique("tags", "name", (tag.name for tag in self.tags))
+        _require_unique("tags", "name", self.tag_names.values())
         _require_unique("servers", "address", (server.address for server in self.servers))
         _require_address("proxy", self.proxy)
         placed = [receiver.position is not None for receiver in self.receivers]
         if any(placed) and not all(placed):
             key = f"receivers[{placed.index(False)}].position"
             raise CirlocError(f"{key}: missing; give every receiver a position, or none")
+        self._check_heights()
+
+    def _check_heights(self) -> None:
+        floor_m, ceiling_m = self.z_range_m
+        if self.floor_m is not None or self.ceiling_m is not None:
+            require(
+                0 < ceiling_m - floor_m <= MAX_Z_RANGE_M,
+                "floor_m" if self.ceiling_m is None else "ceiling_m",
+                f"the ceiling, at {ceiling_m:g} m, must be above the floor, at {floor_m:g} m, "
+                f"by {MAX_Z_RANGE_M:g} m at most; give floor_m and ceiling_m as z in metres",
+            )
+        # A limit that is only assumed may be passed, but not by as much as a wrong unit would.
+        lowest_m = floor_m - (HALL_HEIGHT_M if self.floor_m is None else 0)
+        highest_m = ceiling_m + (HALL_HEIGHT_M if self.ceiling_m is None else 0)
+        for index, tag in enumerate(self.tags):
+            if tag.height_m is not None and not lowest_m <= tag.height_m <= highest_m:
+                raise CirlocError(
+                    f"tags[{index}].height_m: {tag.height_m:g} m is not between the floor, at "
+                    f"{floor_m:g} m, and the ceiling, at {ceiling_m:g} m; give the tag's z in "
+                    "metres, or set floor_m and ceiling_m"
+                )
+
+    @property
+    def z_range_m(self) -> tuple[float, float]:
+        """The floor and the ceiling: the lowest and the highest z that a tag can have.
+
+        What the site file does not give is assumed. The floor is at 0, unless a receiver is at or
+        below 0: then the origin is not on the floor, and tags may be a hall's height further down.
+        The ceiling is at the highest receiver.
+        """
+        receivers_m = [each.position[2] for each in self.receivers if each.position is not None]
+        floor_m, ceiling_m = self.floor_m, self.ceiling_m
+        if floor_m is None:
+            floor_m = 0.0 if all(z > 0 for z in receivers_m) else min(receivers_m) - HALL_HEIGHT_M
+        if ceiling_m is None:
+            highest_m = max(receivers_m, default=floor_m + HALL_HEIGHT_M)
+            ceiling_m = max(highest_m, floor_m + HEADROOM_M)
+        return floor_m, ceiling_m
+
+    @property
+    def tag_names(self) -> dict[int, str]:
+        """By id, for the tags that have a name."""
+        return {tag.id: tag.name for tag in self.tags if tag.name is not None}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -162,7 +213,7 @@ class Site:
 
     def tag_id(self, text: str) -> int:
         """The id of the tag that `text` names, or gives in decimal or as 0x..."""
-        named = {tag.name: tag.id for tag in self.tags}
+        named = {name: tag for tag, name in self.tag_names.items()}
         if text in named:
             return named[text]
         if re.fullmatch(r"[0-9]{1,10}|0[xX][0-9a-fA-F]{1,8}", text):
@@ -170,6 +221,21 @@ class Site:
             if number <= MAX_TAG_ID:
                 return number
         raise CirlocError(f"{text!r} is neither a tag's name in the site nor an id of 32 bits")
+
+
+class TagHeights:
+    """The heights that a site gives its tags. Build it once, and call it for each batch."""
+
+    def __init__(self, site: Site) -> None:
+        known = sorted((tag.id, tag.height_m) for tag in site.tags if tag.height_m is not None)
+        # A last entry above every id keeps each search inside the arrays.
+        ids, heights_m = zip(*known, (MAX_TAG_ID + 1, math.nan), strict=True)
+        self._ids, self._heights_m = np.array(ids, np.int64), np.array(heights_m, np.float32)
+
+    def __call__(self, tag: NDArray[np.uint32]) -> NDArray[np.float32]:
+        """The z of each of the [burst] tags in metres, or NaN where it is not known."""
+        place = self._ids.searchsorted(tag)
+        return np.where(self._ids[place] == tag, self._heights_m[place], np.float32(np.nan))
 
 
 def _require_unique(key: str, attribute: str, values: Iterable[object]) -> None:

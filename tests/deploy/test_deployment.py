@@ -12,7 +12,7 @@ from cirloc_deploy.hosts.certificates import file_name, issue
 from cirloc_deploy.hosts.deployment import Settings, deploy
 from cirloc_shared.bundle import Bundle, EncoderEntry, sha256
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.site import read_site
+from cirloc_shared.site import Tag, read_site
 from tests.outputs import MANIFEST
 from tests.support import succeed
 from tests.units import command_of
@@ -27,6 +27,8 @@ def site_file(tmp_path):
     CliRunner().invoke(main, ["new-site", "--out", str(path := tmp_path / "site.toml")])
     text = path.read_text().replace('"south-west"', f"'{ODD}'").replace("# proxy =", "proxy =")
     text = text.replace("# host =", "host =").replace('east"\n', 'east"\nhost = "edge-north"\n', 1)
+    for key in ("floor_m", "ceiling_m", "height_m"):
+        text = text.replace(f"# {key} =", f"{key} =")
     path.write_text(text + '[[servers]]\naddress = "b.example:50051"\n')
     return path
 
@@ -34,7 +36,7 @@ def site_file(tmp_path):
 @pytest.fixture
 def stand_in(site_file, tmp_path):
     """A bundle whose files are not models: deploying only hands them out."""
-    site = replace(read_site(site_file), tags=())
+    site = replace(read_site(site_file), tags=(), floor_m=None, ceiling_m=None)
     encoders = {name: EncoderEntry(f"e{i}.tflite", 1.0, 0) for i, name in enumerate(site.names)}
     files = {name: name.encode() for name in ["head.tflite", *(e.file for e in encoders.values())]}
     hashes = {name: sha256(content) for name, content in files.items()}
@@ -61,7 +63,8 @@ def test_each_host_gets_its_own_part_and_no_more(site_file, stand_in, tmp_path):
     assert [path.name for path in (out / "south-east").rglob("*.tflite")] == ["e2.tflite"]
     part = Bundle.read(own / "bundle", "south-east")
     assert part.encoder_id == Bundle.read(stand_in).encoder_id
-    assert part.manifest.site.tags[0].name == "survey trolley"
+    assert part.manifest.site.tags[0] == Tag(1, "survey trolley", height_m=1.2)
+    assert (part.manifest.site.floor_m, part.manifest.site.ceiling_m) == (0, 6)
     assert len(Bundle.read(out / "b.example/etc/cirloc/server-1/bundle").files) == 5
     secret = (certs / "authority/key.pem").read_bytes()
     for path in filter(Path.is_file, out.rglob("*")):

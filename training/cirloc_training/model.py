@@ -57,7 +57,7 @@ class Model:
     def manifest(self) -> Manifest:
         return self.card.manifest
 
-    def __call__(self, measurements: Measurements) -> Fixes:
+    def __call__(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Fixes:
         """Locate the bursts of a recording that was opened through `manifest.site`."""
         examples = Exemplifier(self.manifest)(measurements)
         fixes = judged(self.manifest, *self.estimate(examples))

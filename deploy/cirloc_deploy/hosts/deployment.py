@@ -78,7 +78,7 @@ def deploy(
 
 
 def _fitted(bundle: Bundle, site: Site) -> Bundle:
-    """The bundle with the site file's present names and drawing, if it is this site's at all."""
+    """The bundle with the site file's present names, heights and drawing, if it is this site's."""
     own = bundle.manifest.site
     problems = own.radio.differences(site.radio)
     if own.radio.counter_bits != site.radio.counter_bits:
@@ -91,8 +91,15 @@ def _fitted(bundle: Bundle, site: Site) -> Bundle:
             problems.append(f"receiver {receiver.name!r} is at {here}, not at {there}")
     if problems:
         raise CirlocError(f"the site file is not the bundle's: {'; '.join(problems)}")
-    shown = replace(own, name=site.name, tags=site.tags, obstacles=site.obstacles or own.obstacles)
-    return Bundle(replace(bundle.manifest, site=shown), bundle.files)
+    updated = replace(
+        own,
+        name=site.name,
+        tags=site.tags,
+        obstacles=site.obstacles or own.obstacles,
+        floor_m=site.floor_m,
+        ceiling_m=site.ceiling_m,
+    )
+    return Bundle(replace(bundle.manifest, site=updated), bundle.files)
 
 
 class _Plan:
