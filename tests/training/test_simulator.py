@@ -9,9 +9,8 @@ from cirloc_shared.recording import Recording
 from cirloc_shared.site import Radio, Receiver, read_site
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import arrivals_m, ranges_m
-from cirloc_training.simulator import Channel, Obstacle, Scene, Simulator, Track
-from cirloc_training.simulator.paths import Paths
-from cirloc_training.simulator.tracks import follow
+from cirloc_training.simulator import Channel, Scene, Simulator, Track
+from cirloc_training.simulator.tracks import Tracks
 
 UWB = Radio(998.4e6, 63.8976e9, 366, 40, 4e9, 499.2e6)
 EMPTY = Scene(
@@ -30,14 +29,6 @@ def run(*words):
     return CliRunner().invoke(main, ["simulate", *map(str, words)], catch_exceptions=False)
 
 
-def heard_paths(scene):
-    """The length and gain of each path from TAG to receiver a."""
-    paths = Paths(scene)
-    gain = paths.gains(TAG)[:, 0, 0]
-    length = np.linalg.norm(paths.source[:, 0] - TAG, axis=1) + paths.extra_m[:, 0]
-    return {round(float(m), 2): float(g) for m, g in zip(length, gain, strict=True) if g}
-
-
 @pytest.mark.parametrize("radio", [Scene().radio, UWB, Radio(122.88e6, 1e12, 32)])
 def test_direct_path_arrives_after_flight_time_and_cable_delay(radio):
     simulator = Simulator(Scene(radio=radio, obstacles=(), channel=Channel(snr_db=60)))
@@ -47,24 +38,6 @@ def test_direct_path_arrives_after_flight_time_and_cable_delay(radio):
         arrivals - ranges_m(position, simulator.site.positions) - simulator.delay_s * LIGHT_M_PER_S
     )
     assert np.nanmax(np.abs(excess - np.nanmedian(excess, axis=1, keepdims=True))) < 0.1
-
-
-def test_walls_reflect_by_the_method_of_images():
-    paths = heard_paths(EMPTY)
-    assert paths[10.0] == 1
-    assert paths[round(np.hypot(10, 4), 2)] == -0.5  # floor
-    assert paths[18.0] == -0.5  # the wall behind the receiver
-    assert paths[round(np.hypot(18, 4), 2)] == 0.25  # both
-
-
-def test_a_rack_blocks_and_reflects_only_where_it_stands():
-    between = Obstacle(((8.0, 9.0, 0.0), (9.0, 11.0, 3.0)))
-    beside = Obstacle(((6.0, 13.0, 0.0), (12.0, 14.0, 3.0)))
-    further = Obstacle(((10.0, 13.0, 0.0), (16.0, 14.0, 3.0)))
-    echo_m = round(np.hypot(10, 6), 2)
-    assert heard_paths(replace(EMPTY, obstacles=(between,)))[10.0] == pytest.approx(0.1)
-    assert heard_paths(replace(EMPTY, obstacles=(beside,)))[echo_m] == pytest.approx(-0.85)
-    assert echo_m not in heard_paths(replace(EMPTY, obstacles=(further,)))
 
 
 def test_noise_and_losses_are_as_described():
@@ -90,7 +63,7 @@ def test_seed_draws_the_noise_and_site_seed_the_cables():
 @pytest.mark.parametrize("kind", ["meander", "wander"])
 def test_tags_cover_the_area_at_walking_pace(kind):
     scene = Scene(track=Track(kind, ((20, 15), (15, 8)), 2.0, 0.1, 11, 3000, 3))
-    labels = follow(scene, np.arange(3000), 0)
+    labels = Tracks(scene, 0).at(np.arange(3000))[0]
     assert np.allclose(labels.position.min(axis=0), [15, 8, 1.9], atol=0.05)
     assert np.allclose(labels.position.max(axis=0), [20, 15, 2.1], atol=0.05)
     assert set(labels.segment) == set(range(11))

@@ -6,11 +6,11 @@ import pytest
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Labels, Measurements, Recording, write_recording
 from cirloc_training.simulator import Scene, Track
-from cirloc_training.simulator.tracks import follow
+from cirloc_training.simulator.tracks import Tracks
 from cirloc_training.splits import SCHEMES, held_out, seen, split, trained_on
 
 SCENE = Scene(receiver_count=3, track=Track(bursts=4000, segments=27))
-MEANDER = follow(SCENE, np.arange(4000), 0)
+MEANDER = Tracks(SCENE, 0).at(np.arange(4000))[0]
 
 
 def labelled(path, labels, start=0):

@@ -14,9 +14,24 @@ from cirloc_shared.files import atomic, check_output
 @click.argument("hall", type=EXISTING, required=False)
 @click.option("--out", type=NEW, required=True, help="The recording to write.")
 @click.option("--site-out", type=NEW, help="Also write the matching site file.")
+@click.option("--plant", is_flag=True, help="A working plant, in place of HALL.")
+@click.option(
+    "--random-site",
+    type=click.IntRange(0),
+    metavar="SEED",
+    help="A random plant, in place of HALL.",
+)
+@click.option("--survey", is_flag=True, help="One tag on a trolley, on lines 2 m apart.")
+@click.option("--rearranged", is_flag=True, help="After some of the obstacles have moved.")
+@click.option("--unlabelled", is_flag=True, help="Leave the true positions out.")
 @click.option("--bursts", type=int, help="How many bursts, of all tags together.")
 @click.option("--tags", type=int, help="How many moving tags.")
-@click.option("--track", "kind", type=click.Choice(["meander", "wander"]), help="How they move.")
+@click.option(
+    "--track",
+    "kind",
+    type=click.Choice(["meander", "wander", "roam", "trolley"]),
+    help="How they move.",
+)
 @click.option("--receivers", type=int, help="Put this many receivers along the walls.")
 @click.option("--taps", type=int, help="The length of a window.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Draws the noise and the losses.")
@@ -25,21 +40,43 @@ def command(
     hall: Path | None,
     out: Path,
     site_out: Path | None,
+    plant: bool,
+    random_site: int | None,
+    survey: bool,
+    rearranged: bool,
+    unlabelled: bool,
     receivers: int | None,
     taps: int | None,
     seed: int,
     force: bool,
     **track: int | str | None,
 ) -> None:
-    """Simulate a labelled recording of the hall that the TOML file HALL describes.
+    """Simulate a recording of the hall that the TOML file HALL describes.
 
     Without HALL it is a hall of 40 x 25 x 8 m with 9 racks and 12 receivers, in which 4 tags send
     30,000 bursts on a meander of 25 lines. The options replace what HALL says.
     """
-    from cirloc_training.simulator.receiving import simulate
-    from cirloc_training.simulator.scene import Scene, read_scene, site_toml
+    from cirloc_training import simulator
+    from cirloc_training.simulator.scene import site_toml
 
-    scene = read_scene(hall) if hall else Scene()
+    if bool(hall) + plant + (random_site is not None) > 1:
+        raise CirlocError("give only one of HALL, --plant and --random-site")
+    if hall:
+        scene = simulator.read_scene(hall)
+    elif random_site is not None:
+        scene = simulator.random_plant(random_site)
+        traffic = simulator.default_plant().track
+        # Its own tags blink too seldom to be tracked.
+        busy = replace(
+            scene.track, bursts=traffic.bursts, tags=traffic.tags, rate_hz=traffic.rate_hz
+        )
+        scene = replace(scene, track=busy)
+    else:
+        scene = simulator.default_plant() if plant else simulator.Scene()
+    if survey:
+        scene = simulator.trolley_survey(scene)
+    if rearranged:
+        scene = simulator.rearranged(scene)
     given = {key: value for key, value in track.items() if value is not None}
     scene = replace(scene, track=replace(scene.track, **given))  # type: ignore[arg-type]
     if receivers is not None:
@@ -51,7 +88,7 @@ def command(
         raise CirlocError("HALL, --out and --site-out must be different files")
     if site_out:
         check_output(site_out, force)
-    bursts = simulate(scene, out, seed, force)
+    bursts = simulator.simulate(scene, out, seed, force, labelled=not unlabelled)
     if site_out:
         with atomic(site_out, force) as draft:
             draft.write_text(site_toml(scene.site), encoding="utf-8")

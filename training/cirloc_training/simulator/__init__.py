@@ -1,6 +1,25 @@
-"""Simulated recordings of a box-shaped hall with racks in it."""
+"""Simulated recordings, from a clean laboratory hall to random working plants."""
 
+from cirloc_training.simulator.plant import default_plant, rearranged, trolley_survey
+from cirloc_training.simulator.random_plants import plant_around, random_plant
 from cirloc_training.simulator.receiving import Simulator, simulate
-from cirloc_training.simulator.scene import Channel, Obstacle, Scene, Track, read_scene
+from cirloc_training.simulator.scene import Scene, read_scene
+from cirloc_training.simulator.settings import Antennas, Channel, Faults, Hardware, Obstacle, Track
 
-__all__ = ["Channel", "Obstacle", "Scene", "Simulator", "Track", "read_scene", "simulate"]
+__all__ = [
+    "Antennas",
+    "Channel",
+    "Faults",
+    "Hardware",
+    "Obstacle",
+    "Scene",
+    "Simulator",
+    "Track",
+    "default_plant",
+    "plant_around",
+    "random_plant",
+    "read_scene",
+    "rearranged",
+    "simulate",
+    "trolley_survey",
+]

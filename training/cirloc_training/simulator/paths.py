@@ -1,136 +1,458 @@
-"""The paths from a tag to each receiver, by the method of images.
+"""The tracer: the paths from a tag to a receiver, each with its exact length.
 
-They are the direct one, one reflection off a wall or a rack's side, a second one off a wall (after
-a rack: off the floor), and scattering at two top corners of each rack. A path's length is exact.
-Whether it is there and what blocks it is found on a grid and interpolated, which costs little and
-softens shadows as diffraction does.
+They are the direct path, reflections by the method of images, diffraction at the edges of
+obstacles, scatter from fixed points, and a diffuse tail. An amplitude is 1 for a clear path of 1 m,
+and leaves out the carrier's phase over the path's length. All compiled functions that call each
+other stay in this file, because Numba's cache notices changes file by file.
 """
 
-import itertools
-from functools import lru_cache
+import cmath
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
-from cirloc_training.simulator.scene import Scene
+from cirloc_training.simulator.hall import ANGLE_STEPS, SKIN_M, Hall
+from cirloc_training.simulator.settings import MAX_BOUNCES
 
-GRID_M = 0.5
-SCATTER_M = 0.7
-"""A corner at d from the receiver passes on SCATTER_M / d of what a mirror there would."""
-CACHED_GAINS = 30_000_000
-
+Vector = tuple[float, float, float]
 Floats = NDArray[np.float32]
-_FLOOR, _WALLS = 4, 6
+Doubles = NDArray[np.float64]
+
+MAX_PATHS = 512
+"""Of one link. Where there are more, the tail and the last scatter points are left out."""
+NEAREST_M = 0.5
+"""An amplitude grows no further inside this distance."""
+EDGE_REACH_M, BLOCKED_EDGE_REACH_M = 1.0, 3.0
+"""Obstacles this near to the direct path diffract. A blocked one leaves weak detours audible."""
+TAIL_ONSET = 0.1
+"""The tail begins at the first path that has this share of the strongest one's power."""
+NEPERS_PER_DB = math.log(10) / 20
+UP = (0.0, 0.0, 1.0)
+LENGTH, REAL, IMAGINARY, DEPARTURE, ARRIVAL, COLUMNS = 0, 1, 2, 3, 6, 9
+"""A path's columns. The last two are unit vectors, away from the tag and from the receiver."""
+
+compiled = njit(cache=True, fastmath=True, error_model="numpy")
 
 
-class Paths:
-    """Path `p` to receiver `r` is `extra_m[p, r]` longer than the way to `source[p, r]`.
+class Paths(NamedTuple):
+    total: NDArray[np.int64]  # [link], how many paths it has; path 0 is the direct one
+    table: Floats  # [link, path, COLUMNS]
 
-    Path 0 is the direct one.
-    """
 
-    def __init__(self, scene: Scene) -> None:
-        receivers = np.array(scene.site.positions, np.float32)
-        boxes = np.array([box.corners for box in scene.boxes], np.float32).reshape(-1, 2, 3)
-        self._boxes = np.sort(boxes, axis=1)
-        self._loss_db = np.array([box.loss_db for box in scene.boxes], np.float32)
-        self._receivers, self._size_m = receivers, np.array(scene.size_m, np.float32)
-        self._make_faces(scene)
-        none, sides = len(self._normal) - 1, range(_WALLS, len(self._normal) - 1)
-        # The faces that a path meets on its way from the tag.
-        pairs = [(none, none), *((face, none) for face in range(none))]
-        pairs += [*itertools.permutations(range(_WALLS), 2), *((_FLOOR, side) for side in sides)]
-        self._first, self._second = np.array(pairs).T
-        self._near_image = self._mirror(receivers, self._second)
-        self._image = self._mirror(self._near_image, self._first)
+class _Link(NamedTuple):
+    tag: Vector
+    polarisation: Vector  # of the tag; the receivers' is vertical
+    receiver: Vector
+    longest_m: float
+    weakest: float
+    wavelength_m: float
 
-        tops = self._boxes.copy()
-        tops[..., 2] = tops[:, 1:, 2] + 0.01
-        self._corners = tops.reshape(-1, 1, 3)
-        reach_m = np.linalg.norm(self._corners - receivers, axis=2)
-        self._scatter = self._through(self._corners, receivers) * SCATTER_M / np.maximum(reach_m, 1)
-        self._scatter *= scene.channel.metal_reflection
 
-        self.source = np.concatenate([self._image, self._corners.repeat(len(receivers), axis=1)])
-        self.extra_m = np.concatenate([np.zeros(self._image.shape[:2], np.float32), reach_m])
-        self._node = lru_cache(max(8, CACHED_GAINS // self.extra_m.size))(self._trace)
+class Tracer:
+    """Finds paths above the amplitude `weakest`, up to `excess_m` longer than the direct one."""
 
-    def gains(self, position: NDArray[np.float64]) -> Floats:
-        """[path, burst, receiver] for tags at [burst, 3]: amplitude x distance to the source."""
-        cell, inside = np.divmod(position / GRID_M, 1)
-        corners = np.array(list(itertools.product((0, 1), repeat=3)))[:, None]
-        weights = np.where(corners, inside, 1 - inside).prod(axis=2).astype(np.float32)
-        needed = weights.any(axis=1)
-        nodes = (cell + corners[needed]).astype(np.int64).reshape(-1, 3)
-        keys = np.ravel_multi_index((nodes - nodes.min(axis=0)).T, np.ptp(nodes, axis=0) + 1)
-        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-        table = np.stack([self._node(*node) for node in nodes[first].tolist()])
-        total = np.zeros((len(position), *table.shape[1:]), np.float32)
-        for weight, index in zip(weights[needed], which.reshape(-1, len(position)), strict=True):
-            total += table[index] * weight[:, None, None]
-        return np.ascontiguousarray(total.transpose(1, 0, 2))
+    def __init__(self, hall: Hall, excess_m: float, weakest: float) -> None:
+        self._hall, self._excess_m, self._weakest = hall, excess_m, weakest
+        self._to_receivers = _scatter_legs(hall.receivers, hall.scatter_at, hall.solids)
 
-    def _make_faces(self, scene: Scene) -> None:
-        """The walls, floor and ceiling, the racks' sides, and last a face that does nothing."""
-        hall = np.array([(0, 0, 0), scene.size_m])
-        faces = [(hall, axis, end, 1) for axis in range(3) for end in range(2)]
-        faces += [(box, a, end, -1) for box in self._boxes for a in range(2) for end in range(2)]
-        self._normal = np.zeros((len(faces) + 1, 1, 3), np.float32)  # towards the air
-        self._level = np.zeros((len(faces) + 1, 1), np.float32)
-        self._bounds = np.full((2, len(faces) + 1, 1, 3), np.inf, np.float32)
-        self._bounds[0] *= -1
-        self._reflection = np.ones((len(faces) + 1, 1), np.float32)
-        channel = scene.channel
-        for i, (box, axis, end, inwards) in enumerate(faces):
-            self._normal[i, 0, axis] = sign = inwards * (1 - 2 * end)
-            self._level[i] = sign * box[end, axis]
-            self._bounds[:, i, 0] = box[0] - 0.01, box[1] + 0.01
-            self._reflection[i] = -(channel.metal_reflection, channel.wall_reflection)[i < _WALLS]
+    def __call__(
+        self,
+        tags: Doubles,
+        polarisation: Doubles,
+        burst: NDArray[np.int64],
+        receiver: NDArray[np.int64],
+    ) -> Paths:
+        """Trace [link] pairs of `burst` and `receiver`. The other two are [burst, 3]."""
+        hall = self._hall
+        paths = Paths(
+            np.zeros(len(burst), np.int64), np.empty((len(burst), MAX_PATHS, COLUMNS), np.float32)
+        )
+        legs = _scatter_legs(tags, hall.scatter_at, hall.solids), self._to_receivers
+        limits = self._excess_m, self._weakest
+        _trace(hall, tags, polarisation, burst, receiver, *legs, *limits, *paths)
+        return paths
 
-    def _height(self, points: Floats, face: NDArray[np.int64]) -> Floats:
-        height: Floats = np.einsum("...a,...a", points, self._normal[face]) - self._level[face]
-        return height
 
-    def _mirror(self, points: Floats, face: NDArray[np.int64]) -> Floats:
-        image: Floats = points - 2 * self._height(points, face)[..., None] * self._normal[face]
-        return image
+@compiled
+def _trace(
+    hall: Hall,
+    tags: Doubles,
+    polarisation: Doubles,
+    bursts: NDArray[np.int64],
+    receivers: NDArray[np.int64],
+    to_tags: Doubles,
+    to_receivers: Doubles,
+    excess_m: float,
+    weakest: float,
+    total: NDArray[np.int64],
+    table: Floats,
+) -> None:
+    images = hall.images
+    seen, points = np.empty(images.face.shape[1], np.bool_), np.empty((MAX_BOUNCES + 2, 3))
+    for i in range(len(bursts)):
+        b, r, out = bursts[i], receivers[i], table[i]
+        tag, receiver = _row(tags, b), _row(hall.receivers, r)
+        longest_m = _distance(tag, receiver) + excess_m
+        link = _Link(tag, _row(polarisation, b), receiver, longest_m, weakest, hall.wavelength_m)
+        n = _direct_and_diffracted(out, link, hall.corners, hall.solids)
+        _look_through(link, images.position[r], images.aperture[r], images.total[r], seen)
+        tree = images.position[r], images.face[r], images.parent[r]
+        surfaces = hall.corners, hall.solids, hall.material, hall.reflection
+        n = _reflected(out, n, link, seen[: images.total[r]], points, tree, surfaces)
+        n = _scattered(out, n, link, hall.scatter_m, to_tags[b], to_receivers[r])
+        total[i] = _diffuse(out, n, link, hall.tail[r])
 
-    def _bounce(
-        self, start: Floats, image: Floats, face: NDArray[np.int64]
-    ) -> tuple[Floats, Floats]:
-        """Where the way from `start` to `image` meets `face`, and its reflection (0 if missed)."""
-        before, behind = self._height(start, face), self._height(image, face)
-        point = start + (image - start) * (before / np.maximum(before - behind, 1e-6))[..., None]
-        on = (point >= self._bounds[0, face]) & (point <= self._bounds[1, face])
-        hit = on[..., 0] & on[..., 1] & on[..., 2] & (before >= 0) & (behind <= 0)
-        return point, hit * self._reflection[face]
 
-    def _through(self, start: Floats, end: Floats) -> Floats:
-        """The amplitude that is left after the racks between [..., 3] `start` and `end`."""
-        start, end = np.broadcast_arrays(start, end)
-        shape, start, way = start.shape[:-1], start.reshape(-1, 3), (end - start).reshape(-1, 3)
-        pace = 1 / np.where(way == 0, np.float32(1e-9), way)
-        enter, leave = np.float32(0), np.float32(1)
+@compiled
+def _direct_and_diffracted(out: Floats, link: _Link, corners: Doubles, solids: Floats) -> int:
+    """The direct path, and the ways round each obstacle near it. Returns the number of paths."""
+    tag, receiver = link.tag, link.receiver
+    direct_m, loss_db = _distance(tag, receiver), _loss_db(solids, tag, receiver)
+    ahead, back = _towards(tag, receiver), _towards(receiver, tag)
+    match = _dot(_field(link.polarisation, ahead), _field(UP, ahead))
+    amplitude = match * math.exp(-NEPERS_PER_DB * loss_db) / max(direct_m, NEAREST_M)
+    n = _add(out, 0, direct_m, complex(amplitude), ahead, back)
+    reach_m = BLOCKED_EDGE_REACH_M if loss_db else EDGE_REACH_M
+    around, pace = (reach_m, reach_m, reach_m), _pace(tag, receiver)
+    size = (corners[0, 1, 0], corners[0, 1, 1], corners[0, 1, 2])
+    for box in range(1, len(corners)):
+        low = (corners[box, 0, 0], corners[box, 0, 1], corners[box, 0, 2])
+        high = (corners[box, 1, 0], corners[box, 1, 1], corners[box, 1, 2])
+        if not _crosses(tag, pace, _step(low, around, -1.0), _step(high, around, 1.0)):
+            continue
+        opaque = 1 - math.exp(-NEPERS_PER_DB * solids[6, box - 1])
         for axis in range(3):
-            near, far = (self._boxes.T[axis, :, :, None] - start[:, axis]) * pace[:, axis]
-            enter = np.maximum(enter, np.minimum(near, far))
-            leave = np.minimum(leave, np.maximum(near, far))
-        left: Floats = np.power(10, self._loss_db @ (leave - enter > 1e-3) / -20, dtype=np.float32)
-        return left.reshape(shape)
+            for side in (-1.0, 1.0):
+                sign, first, last = _detour(tag, receiver, low, high, axis, side)
+                if not (sign and _is_in_air(first, size) and _is_in_air(last, size)):
+                    continue
+                to_m, over_m = _distance(tag, first), _distance(first, last)
+                from_m = _distance(last, receiver)
+                length_m = to_m + over_m + from_m
+                edge = sign * opaque * knife_edge((length_m - direct_m) / link.wavelength_m)
+                if over_m > SKIN_M:
+                    # The lesser of two edges counts as in Deygout's method, and 1 where it is flat.
+                    bend_m = min(to_m - _distance(tag, last), from_m - _distance(first, receiver))
+                    edge *= 2 * knife_edge((bend_m + over_m) / link.wavelength_m)
+                edge *= match / max(length_m, NEAREST_M)
+                if length_m < link.longest_m and _power(edge) > link.weakest**2:
+                    blocked_db = _loss_db(solids, tag, first) + _loss_db(solids, last, receiver)
+                    if over_m > SKIN_M:
+                        blocked_db += _loss_db(solids, first, last)
+                    edge *= math.exp(-NEPERS_PER_DB * blocked_db)
+                    if _power(edge) > link.weakest**2:
+                        ends = _towards(tag, first), _towards(receiver, last)
+                        n = _add(out, n, length_m, edge, *ends)
+    return n
 
-    def _trace(self, *node: int) -> Floats:
-        """[path, receiver] gains of a tag at a node of the grid."""
-        tag = np.clip(np.array(node, np.float32) * GRID_M, 0.01, self._size_m - 0.01)
-        first, gain = self._bounce(tag, self._image, self._first)
-        second, further = self._bounce(first, self._near_image, self._second)
-        gain *= further
-        there = np.nonzero(gain)
-        legs = np.stack(
-            np.broadcast_arrays(tag, first[there], second[there], self._receivers[there[1]])
-        )
-        # A face that does nothing makes a leg of no length, which loses nothing.
-        passed = np.where(
-            (legs[1:] == legs[:-1]).all(axis=2), 1, self._through(legs[:-1], legs[1:])
-        )
-        gain[there] *= passed.prod(axis=0)
-        return np.concatenate([gain, self._scatter * self._through(tag, self._corners)])
+
+@compiled
+def knife_edge(excess: float) -> complex:
+    """The wave from an edge, over the unhindered one, for a detour of `excess` wavelengths.
+
+    It is (1 + j) (g(v) - j f(v)) / 2 with v = 2 sqrt(excess), where f and g are the auxiliary
+    Fresnel functions (Abramowitz and Stegun, 7.3.32 and 7.3.33). It is all that reaches the shadow.
+    Outside the shadow it is subtracted from the direct wave.
+    """
+    v = 2 * math.sqrt(max(excess, 0.0))
+    f = (1 + 0.926 * v) / (2 + v * (1.792 + 3.104 * v))
+    g = 1 / (2 + v * (4.142 + v * (3.492 + 6.67 * v)))
+    return complex(g + f, g - f) / 2
+
+
+@compiled
+def _detour(
+    start: Vector, end: Vector, low: Vector, high: Vector, axis: int, side: float
+) -> tuple[float, Vector, Vector]:
+    """The shortest way round one `side` of a box, over its edges along `axis`.
+
+    Returns a sign and the first and last point on an edge, which are the same for a single edge.
+    The sign is 1 in the shadow, -1 outside it, and 0 if there is no such way.
+    """
+    # Look along the edges: the box is then a rectangle in u and w, and `start` is the origin.
+    u, w = (axis + 1) % 3, (axis + 2) % 3
+    goal = complex(end[u] - start[u], end[w] - start[w])
+    u0, u1, w0, w1 = low[u] - start[u], high[u] - start[u], low[w] - start[w], high[w] - start[w]
+    rectangle = (complex(u0, w0), complex(u0, w1), complex(u1, w0), complex(u1, w1))
+    flat_pace = _pace((0.0, 0.0, 0.0), (goal.real, goal.imag, 1.0))
+    shadow = _crosses((0.0, 0.0, 0.0), flat_pace, (u0, w0, 0.0), (u1, w1, 1.0))
+    within = u0 < 0 < u1 and w0 < 0 < w1
+    if within or (u0 < goal.real < u1 and w0 < goal.imag < w1) or not (shadow or side > 0):
+        return 0.0, start, end
+    first, last, shortest_m = goal, 0j, 1e30
+    for corner in rectangle:
+        if not shadow:
+            way_m = math.sqrt(_power(corner)) + math.sqrt(_power(goal - corner))
+            if way_m < shortest_m:
+                first, last, shortest_m = corner, corner, way_m
+        elif side * _cross(goal, corner) >= 0:
+            # A taut string touches the corners that stand out most, as seen from each end.
+            if side * _cross(first, corner) >= 0:
+                first = corner
+            if side * _cross(last - goal, corner - goal) <= 0:
+                last = corner
+    to_m, from_m = math.sqrt(_power(first)), math.sqrt(_power(goal - last))
+    slope = (end[axis] - start[axis]) / (to_m + math.sqrt(_power(last - first)) + from_m + 1e-9)
+    first_along, last_along = start[axis] + slope * to_m, end[axis] - slope * from_m
+    if min(first_along, last_along) < low[axis] or max(first_along, last_along) > high[axis]:
+        return 0.0, start, end
+    one = (first_along, start[u] + first.real, start[w] + first.imag)
+    two = (last_along, start[u] + last.real, start[w] + last.imag)
+    x, y, z = (3 - axis) % 3, (4 - axis) % 3, (5 - axis) % 3
+    return 1.0 if shadow else -1.0, (one[x], one[y], one[z]), (two[x], two[y], two[z])
+
+
+@compiled
+def _look_through(
+    link: _Link, position: Floats, aperture: Floats, total: int, seen: NDArray[np.bool_]
+) -> None:
+    """Mark the images that the tag sees through their apertures. This loop runs in SIMD."""
+    x, y, z = np.float32(link.tag[0]), np.float32(link.tag[1]), np.float32(link.tag[2])
+    longest_m2, tiny, one = np.float32(link.longest_m**2), np.float32(1e-12), np.float32(1)
+    for i in range(total):
+        dx, dy, dz = position[0, i] - x, position[1, i] - y, position[2, i] - z
+        px, py = one / (dx if dx else tiny), one / (dy if dy else tiny)
+        pz = one / (dz if dz else tiny)
+        low = (aperture[0, i], aperture[1, i], aperture[2, i])
+        high = (aperture[3, i], aperture[4, i], aperture[5, i])
+        near = dx * dx + dy * dy + dz * dz < longest_m2
+        seen[i] = near & _crosses((x, y, z), (px, py, pz), low, high)
+
+
+@compiled
+def _reflected(
+    out: Floats,
+    n: int,
+    link: _Link,
+    seen: NDArray[np.bool_],
+    points: Doubles,
+    tree: tuple[Floats, NDArray[np.int32], NDArray[np.int32]],
+    surfaces: tuple[Doubles, Floats, NDArray[np.int64], NDArray[np.complex128]],
+) -> int:
+    """Add the path to each image in `seen` that meets all its faces. `points` is for scratch."""
+    position, face_of, parent_of = tree
+    corners, solids, material, reflection = surfaces
+    for image in range(1, len(seen)):
+        if not seen[image]:
+            continue
+        # Walk towards the image, then towards its parent, and so on to the receiver.
+        at, node, bounces = link.tag, image, 0
+        while node:
+            box, normal = face_of[node] // 6, face_of[node] % 6 // 2
+            way = _step(_column(position, node), at, -1.0)
+            share = (corners[box, face_of[node] % 2, normal] - at[normal]) / (way[normal] + 1e-12)
+            at = _step(at, way, share)
+            on_face = 0 < share < 1
+            for axis in range(3):
+                on_face &= corners[box, 0, axis] - 1e-6 <= at[axis] <= corners[box, 1, axis] + 1e-6
+                points[bounces, axis] = at[axis]
+            if not on_face:
+                break
+            node, bounces = parent_of[node], bounces + 1
+        if node:
+            continue
+        length_m = _distance(link.tag, _column(position, image))
+        bearable_db = -math.log(link.weakest * length_m) / NEPERS_PER_DB
+        loss_db, at = 0.0, link.tag
+        for bounce in range(bounces + 1):
+            to = _row(points, bounce) if bounce < bounces else link.receiver
+            loss_db, at = loss_db + _loss_db(solids, at, to), to
+            if loss_db > bearable_db:
+                break
+        if loss_db > bearable_db:
+            continue
+        departure = way = _towards(link.tag, _column(position, image))
+        x, y, z = _field(link.polarisation, way)
+        field, node = (complex(x), complex(y), complex(z)), image
+        while node:
+            normal = face_of[node] % 6 // 2
+            step = min(int(abs(way[normal]) * ANGLE_STEPS), ANGLE_STEPS - 1)
+            kind = material[face_of[node]]
+            s, p = reflection[kind, step, 0], reflection[kind, step, 1]
+            field, way = _bounce(field, way, normal, s, p)
+            node = parent_of[node]
+        x, y, z = _field(UP, way)
+        amplitude = field[0] * x + field[1] * y + field[2] * z
+        amplitude *= math.exp(-NEPERS_PER_DB * loss_db) / max(length_m, NEAREST_M)
+        if _power(amplitude) > link.weakest**2:
+            n = _add(out, n, length_m, amplitude, departure, (-way[0], -way[1], -way[2]))
+    return n
+
+
+@compiled
+def _bounce(
+    field: tuple[complex, complex, complex], way: Vector, normal: int, s: complex, p: complex
+) -> tuple[tuple[complex, complex, complex], Vector]:
+    """The electric field E and the direction after a face with Fresnel's coefficients s and p.
+
+    E' = (s + p) (E . a) a - p M E, where M mirrors in the face and the unit vector a lies across
+    the plane of incidence.
+    """
+    nx, ny, nz = 1.0 * (normal == 0), 1.0 * (normal == 1), 1.0 * (normal == 2)
+    ax, ay, az = way[1] * nz - way[2] * ny, way[2] * nx - way[0] * nz, way[0] * ny - way[1] * nx
+    mx, my, mz = 1 - 2 * nx, 1 - 2 * ny, 1 - 2 * nz
+    across = (s + p) * (field[0] * ax + field[1] * ay + field[2] * az)
+    across *= 1 / (ax * ax + ay * ay + az * az + 1e-12)
+    x, y = across * ax - p * field[0] * mx, across * ay - p * field[1] * my
+    return (x, y, across * az - p * field[2] * mz), (way[0] * mx, way[1] * my, way[2] * mz)
+
+
+@compiled
+def _scatter_legs(ends: Doubles, points: Doubles, solids: Floats) -> Doubles:
+    """[end, point, 5]: the amplitude, length and direction from each end to each point."""
+    legs = np.empty((len(ends), len(points), 5))
+    for i in range(len(ends)):
+        for j in range(len(points)):
+            end, point = _row(ends, i), _row(points, j)
+            length_m = _distance(end, point)
+            # Within 1 m the radar equation would give more than a mirror does.
+            legs[i, j, 0] = math.exp(-NEPERS_PER_DB * _loss_db(solids, end, point))
+            legs[i, j, 0] /= max(length_m, 1.0)
+            legs[i, j, 1] = length_m
+            legs[i, j, 2], legs[i, j, 3], legs[i, j, 4] = _towards(end, point)
+    return legs
+
+
+@compiled
+def _scattered(
+    out: Floats,
+    n: int,
+    link: _Link,
+    strength_m: NDArray[np.complex128],
+    to_tag: Doubles,
+    to_receiver: Doubles,
+) -> int:
+    for j in range(len(strength_m)):
+        amplitude = strength_m[j] * (to_tag[j, 0] * to_receiver[j, 0])
+        length_m = to_tag[j, 1] + to_receiver[j, 1]
+        if _power(amplitude) > link.weakest**2 and length_m < link.longest_m:
+            departure = (to_tag[j, 2], to_tag[j, 3], to_tag[j, 4])
+            arrival = (to_receiver[j, 2], to_receiver[j, 3], to_receiver[j, 4])
+            n = _add(out, n, length_m, amplitude, departure, arrival)
+    return n
+
+
+@compiled
+def _diffuse(out: Floats, n: int, link: _Link, rays: Doubles) -> int:
+    """Add the tail, in proportion to the echoes so far. Its phases depend on the place alone."""
+    strongest, echoes, onset_m = 0.0, 0.0, link.longest_m
+    for i in range(n):
+        power = out[i, REAL] ** 2 + out[i, IMAGINARY] ** 2
+        strongest, echoes = max(strongest, power), echoes + power * (i > 0)
+    for i in range(n):
+        if out[i, REAL] ** 2 + out[i, IMAGINARY] ** 2 >= TAIL_ONSET * strongest:
+            onset_m = min(onset_m, out[i, LENGTH])
+    for j in range(len(rays)):
+        length_m, size = onset_m + rays[j, 0], math.sqrt(echoes) * rays[j, 1]
+        if size > link.weakest and length_m < link.longest_m:
+            way = (rays[j, 3], rays[j, 4], rays[j, 5])
+            # The carrier's phase over the length is added later, so take it out here.
+            turns = (_dot(way, link.tag) + length_m) / link.wavelength_m
+            amplitude = cmath.rect(size, rays[j, 2] + 2 * math.pi * (turns - math.floor(turns)))
+            n = _add(out, n, length_m, amplitude, way, (-way[0], -way[1], -way[2]))
+    return n
+
+
+@compiled
+def _add(
+    out: Floats, n: int, length_m: float, amplitude: complex, departure: Vector, arrival: Vector
+) -> int:
+    if n == MAX_PATHS:
+        return n
+    out[n, LENGTH], out[n, REAL], out[n, IMAGINARY] = length_m, amplitude.real, amplitude.imag
+    for axis in range(3):
+        out[n, DEPARTURE + axis], out[n, ARRIVAL + axis] = departure[axis], arrival[axis]
+    return n + 1
+
+
+@compiled
+def _loss_db(solids: Floats, start: Vector, end: Vector) -> float:
+    """What the obstacles between two points take. This loop runs in SIMD."""
+    x, y, z = _pace(start, end)
+    pace = (np.float32(x), np.float32(y), np.float32(z))
+    origin = (np.float32(start[0]), np.float32(start[1]), np.float32(start[2]))
+    loss_db = np.float32(0)
+    for i in range(solids.shape[1]):
+        low = (solids[0, i], solids[1, i], solids[2, i])
+        high = (solids[3, i], solids[4, i], solids[5, i])
+        loss_db += solids[6, i] * np.float32(_crosses(origin, pace, low, high))
+    return float(loss_db)
+
+
+@compiled
+def _crosses(start: Any, pace: Any, low: Any, high: Any) -> bool:
+    """Whether a way meets the box from `low` to `high`. All are triples of one kind of float."""
+    x0, x1 = (low[0] - start[0]) * pace[0], (high[0] - start[0]) * pace[0]
+    y0, y1 = (low[1] - start[1]) * pace[1], (high[1] - start[1]) * pace[1]
+    z0, z1 = (low[2] - start[2]) * pace[2], (high[2] - start[2]) * pace[2]
+    enter = max(min(x0, x1), min(y0, y1), min(z0, z1), np.float32(0))
+    leave = min(max(x0, x1), max(y0, y1), max(z0, z1), np.float32(1))
+    return bool(enter < leave)
+
+
+@compiled
+def _pace(start: Vector, end: Vector) -> Vector:
+    """The share of the way from `start` to `end` that a metre along each axis is."""
+    x, y, z = _step(end, start, -1.0)
+    return 1 / (x if x else 1e-12), 1 / (y if y else 1e-12), 1 / (z if z else 1e-12)
+
+
+@compiled
+def _is_in_air(at: Vector, size: Vector) -> bool:
+    """False for a point on or beyond the hall's faces."""
+    return min(at[0], at[1], at[2], size[0] - at[0], size[1] - at[1], size[2] - at[2]) > SKIN_M / 2
+
+
+@compiled
+def _field(polarisation: Vector, way: Vector) -> Vector:
+    """The unit vector of an antenna's field along `way`."""
+    # The nudge gives a way straight along the antenna a field too.
+    x, y, z = _step(polarisation, way, -_dot(polarisation, way))
+    return _towards((0.0, 0.0, 0.0), (x + 1e-6, y, z))
+
+
+@compiled
+def _towards(start: Vector, end: Vector) -> Vector:
+    x, y, z = _step(end, start, -1.0)
+    scale = 1 / (math.sqrt(x * x + y * y + z * z) + 1e-12)
+    return x * scale, y * scale, z * scale
+
+
+@compiled
+def _distance(start: Vector, end: Vector) -> float:
+    way = _step(end, start, -1.0)
+    return math.sqrt(_dot(way, way))
+
+
+@compiled
+def _step(start: Vector, way: Vector, times: float) -> Vector:
+    return start[0] + times * way[0], start[1] + times * way[1], start[2] + times * way[2]
+
+
+@compiled
+def _dot(a: Vector, b: Vector) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@compiled
+def _cross(a: complex, b: complex) -> float:
+    """Positive if `b` lies to the left of `a` in the plane."""
+    return a.real * b.imag - a.imag * b.real
+
+
+@compiled
+def _power(amplitude: complex) -> float:
+    return amplitude.real * amplitude.real + amplitude.imag * amplitude.imag
+
+
+@compiled
+def _row(points: Doubles, i: int) -> Vector:
+    return points[i, 0], points[i, 1], points[i, 2]
+
+
+@compiled
+def _column(points: Floats, i: int) -> Vector:
+    return np.float64(points[0, i]), np.float64(points[1, i]), np.float64(points[2, i])

@@ -4,21 +4,45 @@ import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared import schema
-from cirloc_shared.recording import MAX_BURSTS, MAX_REFERENCE_TAGS
+from cirloc_shared.recording import MAX_REFERENCE_TAGS
 from cirloc_shared.schema import require
-from cirloc_shared.site import MAX_RECEIVERS, Point, Radio, Receiver, ReferenceTag, Site, Tag
+from cirloc_shared.site import (
+    MAX_RECEIVERS,
+    MAX_Z_RANGE_M,
+    Point,
+    Radio,
+    Receiver,
+    ReferenceTag,
+    Site,
+    Tag,
+)
+from cirloc_shared.timebase import LIGHT_M_PER_S
+from cirloc_training.simulator.settings import (
+    Antennas,
+    Channel,
+    Faults,
+    Hardware,
+    Obstacle,
+    Track,
+    require_within,
+)
 
 MAX_OBSTACLES = 200
-MAX_TAGS = 100_000
-MAX_SIDE_M = 1000.0
+MAX_SIDE_M = 10_000.0
 FIRST_REFERENCE_ID = 1_000_001
 CARRIER_HZ = 2.44e9
+BANDWIDTH_SHARE = 0.8
+"""Of the sample rate, for a radio that does not give its bandwidth."""
+NARROWEST_SHARE = 1 / 16
+ROUNDING_M = 1e-6
+ROAM_MARGIN_M = 0.5
+"""Roaming tags and trolleys keep this far from the walls and from obstacles."""
 DEFAULT_RADIO = Radio(101.875e6, 101.875e6, 60, carrier_hz=CARRIER_HZ, bandwidth_hz=80e6)
 
 # The default hall, in shares of its size. A rack is (x, y, x, y, height).
@@ -37,61 +61,9 @@ _REFERENCE_PLACES = ((0.30, 0.45, 0.85), (0.50, 0.55, 0.90), (0.78, 0.32, 0.85))
 _AREA = ((0.35, 0.18), (0.65, 0.82))
 
 
-@dataclass(frozen=True, slots=True)
-class Obstacle:
-    """A metal box, such as a rack or a machine."""
-
-    corners: tuple[Point, Point]
-    loss_db: float = 20.0  # of a path through it
-
-    def __post_init__(self) -> None:
-        sides = np.abs(np.subtract(*self.corners))
-        require(sides.all(), "corners", "must be opposite corners, different in x, y and z")
-        require(self.loss_db >= 0, "loss_db", "must not be negative")
-
-
-@dataclass(frozen=True, slots=True)
-class Channel:
-    snr_db: float = 42.0  # of a clear path of 10 m
-    wall_reflection: float = 0.5  # of the amplitude
-    metal_reflection: float = 0.85
-    lost_share: float = 0.01  # of the windows
-    cable_delay_ns: float = 120.0  # the longest
-
-    def __post_init__(self) -> None:
-        require(-100 <= self.snr_db <= 80, "snr_db", "must be from -100 to 80")
-        for key in ("wall_reflection", "metal_reflection", "lost_share"):
-            require(0 <= getattr(self, key) <= 1, key, "must be from 0 to 1")
-        require(0 <= self.cable_delay_ns <= 5000, "cable_delay_ns", "must be from 0 to 5000")
-
-
-@dataclass(frozen=True, slots=True)
-class Track:
-    """A meander's segments are its lines. A wander's are equal spans of time."""
-
-    kind: Literal["meander", "wander"] = "meander"
-    area: tuple[tuple[float, float], tuple[float, float]] | None = None  # opposite corners
-    height_m: float = 1.5
-    height_swing_m: float = 0.0  # the tags go this far above and below `height_m`
-    segments: int = 25
-    bursts: int = 30_000
-    tags: int = 4
-    speed_m_per_s: float = 1.0
-    rate_hz: float | None = None  # of each tag; by default, what covers the meander once
-
-    def __post_init__(self) -> None:
-        for key, most in (("segments", 10_000), ("bursts", MAX_BURSTS), ("tags", MAX_TAGS)):
-            count = getattr(self, key)
-            require(1 <= count <= most, key, f"{count:,} is not from 1 to {most:,}")
-        require(self.height_swing_m >= 0, "height_swing_m", "must not be negative")
-        require(0.001 <= self.speed_m_per_s <= 100, "speed_m_per_s", "must be from 0.001 to 100")
-        rate_hz = 1 if self.rate_hz is None else self.rate_hz
-        require(0.01 <= rate_hz <= 2000, "rate_hz", "must be from 0.01 to 2000")
-
-
 @dataclass(frozen=True)
 class Scene:
-    """A hall from the origin to `size_m`. What is None is laid out to fit its size."""
+    """A hall of `size_m` from `origin_m` on. What is None is laid out to fit it."""
 
     FORMAT: ClassVar[int] = 1
 
@@ -103,19 +75,29 @@ class Scene:
     obstacles: tuple[Obstacle, ...] | None = None
     channel: Channel = field(default_factory=Channel)
     track: Track = field(default_factory=Track)
-    site_seed: int = 0  # draws the cable delays, which all recordings of a site share
+    site_seed: int = 0  # draws what all recordings of a site share: cables, filters, antennas
     name: str = "simulated hall"
+    origin_m: Point = (0.0, 0.0, 0.0)  # the hall's lowest corner
+    coordinate_error_m: float = 0.0  # the deviation of the receivers from where `site` has them
+    antennas: Antennas = field(default_factory=Antennas)
+    hardware: Hardware = field(default_factory=Hardware)
+    faults: Faults = field(default_factory=Faults)
     format: int = FORMAT
 
     def __post_init__(self) -> None:
         fits = all(2 <= side <= MAX_SIDE_M for side in self.size_m)
         require(fits, "size_m", f"each side must be from 2 to {MAX_SIDE_M:g} m")
+        require(self.size_m[2] <= MAX_Z_RANGE_M, "size_m", f"is over {MAX_Z_RANGE_M:g} m high")
         count = self.receiver_count
         require(3 <= count <= MAX_RECEIVERS, "receiver_count", f"must be from 3 to {MAX_RECEIVERS}")
         require(self.site_seed >= 0, "site_seed", "must not be negative")
         require(len(self.boxes) <= MAX_OBSTACLES, "obstacles", f"more than {MAX_OBSTACLES}")
-        width = (self.radio.bandwidth_hz or self.radio.sample_rate_hz) / self.radio.sample_rate_hz
-        require(1 / 16 <= width <= 1, "radio.bandwidth_hz", "must be 1/16 to 1 of the sample rate")
+        require_within(self, 0, 10, "coordinate_error_m")
+        key = "hardware.pulse_" if self.hardware.pulse_bandwidth_hz else "radio."
+        fits = NARROWEST_SHARE <= self.bandwidth_hz / self.radio.sample_rate_hz <= 1
+        require(fits, key + "bandwidth_hz", "must be 1/16 to 1 of the sample rate")
+        require(self.wavelength_m > 0, "radio.carrier_hz", "must be positive")
+        require(self.lead_taps < self.radio.taps, "hardware.lead_taps", "must be under radio.taps")
         site = self.site
         few = len(site.reference_tags) <= MAX_REFERENCE_TAGS
         require(few, "reference_tags", f"more than {MAX_REFERENCE_TAGS}")
@@ -127,20 +109,52 @@ class Scene:
             require(not moving, f"reference_tags[{i}].id", f"{tag.id} is a moving tag's id")
         require(np.ptp(self.area, axis=0).all(), "track.area", "must differ in both x and y")
         for x, y in self.area.tolist():
-            self._require_inside("track.area", (x, y, 0.0))
+            self._require_inside("track.area", (x, y, self.origin_m[2]))
         low, high = (self.track.height_m + s * self.track.height_swing_m for s in (-1, 1))
         problem = f"{low:g} to {high:g} m is not between the floor and the ceiling"
         require(low >= 0 and high <= self.size_m[2], "track.height_m", problem)
 
     def _require_inside(self, key: str, point: Point | None) -> None:
         require(point is not None, key, "this key is missing")
-        inside = all(0 <= x <= side for x, side in zip(point or (), self.size_m, strict=True))
-        require(inside, key, f"{point} is outside the hall, from (0, 0, 0) to {self.size_m}")
+        low, high = self.origin_m, tuple(np.add(self.origin_m, self.size_m).tolist())
+        inside = all(
+            a <= x <= b + ROUNDING_M for a, x, b in zip(low, point or (), high, strict=True)
+        )
+        require(inside, key, f"{point} is outside the hall, from {low} to {high}")
+
+    @property
+    def bandwidth_hz(self) -> float:
+        given = self.hardware.pulse_bandwidth_hz or self.radio.bandwidth_hz
+        return given or BANDWIDTH_SHARE * self.radio.sample_rate_hz
+
+    @property
+    def wavelength_m(self) -> float:
+        return LIGHT_M_PER_S / (self.radio.carrier_hz or CARRIER_HZ)
+
+    @property
+    def lead_taps(self) -> int:
+        given = self.hardware.lead_taps
+        return self.radio.taps // 6 if given is None else given
 
     @property
     def area(self) -> NDArray[np.float64]:
         """The lowest and the highest x and y of the track, [2, 2] in metres."""
-        return np.sort(self.track.area or np.multiply(_AREA, self.size_m[:2]), axis=0).astype(float)
+        if self.track.area:
+            return np.sort(self.track.area, axis=0).astype(float)
+        size = np.array(self.size_m[:2])
+        whole = np.array([(ROAM_MARGIN_M, ROAM_MARGIN_M), size - ROAM_MARGIN_M])
+        steers = self.track.kind in ("roam", "trolley")
+        return np.asarray(self.origin_m[:2] + (whole if steers else _AREA * size))
+
+    @cached_property
+    def box_corners(self) -> NDArray[np.float64]:
+        """Each obstacle's lowest and highest corner, [box, 2, 3] in metres."""
+        corners = np.array([box.corners for box in self.boxes], float).reshape(-1, 2, 3)
+        return np.sort(corners, axis=1)
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """Draws that depend on `site_seed` and `purpose` alone."""
+        return np.random.default_rng([self.site_seed, *purpose.encode()])
 
     @cached_property
     def boxes(self) -> tuple[Obstacle, ...]:
@@ -164,6 +178,8 @@ class Scene:
             tuple(Tag(i, f"tag-{i}") for i in range(1, min(self.track.tags, 256) + 1)),
             tuple(box.corners for box in self.boxes),
             self.name,
+            floor_m=self.origin_m[2],
+            ceiling_m=self.origin_m[2] + self.size_m[2],
         )
 
     def _along_the_walls(self) -> tuple[Receiver, ...]:
@@ -176,7 +192,7 @@ class Scene:
         )
 
     def _at(self, *shares: float) -> Point:
-        x, y, z = np.round(np.multiply(shares, self.size_m), 2).tolist()
+        x, y, z = (self.origin_m + np.round(np.multiply(shares, self.size_m), 2)).tolist()
         return x, y, z
 
 
@@ -191,7 +207,8 @@ def site_toml(site: Site) -> str:
         given = {key: value for key, value in table.items() if value is not None}
         return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
 
-    lines = keys({"format": site.format, "name": site.name, "obstacles": site.obstacles})
+    top = ("format", "name", "floor_m", "ceiling_m", "obstacles")
+    lines = keys({key: getattr(site, key) for key in top})
     lines += ["", "[radio]", *keys(asdict(site.radio))]
     for name in ("receivers", "reference_tags", "tags"):
         for item in getattr(site, name):
