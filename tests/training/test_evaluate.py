@@ -12,10 +12,17 @@ import pytest
 from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
 
+from cirloc_central.locating.fusion import Fuser
 from cirloc_deploy.cli import main
+from cirloc_shared.bundle import Bundle
+from cirloc_shared.columns import Fixes
 from cirloc_shared.recording import Recording
+from cirloc_training.evaluation.metrics import score
+from cirloc_training.locate import Chain
 from cirloc_training.simulator import Scene, Track, simulate
 from tests.support import HOLDOUT
+
+TRACKED = ["tracked_x", "tracked_y", "tracked_z", "tracked_radius_m"]
 
 
 def cirloc(*words):
@@ -46,6 +53,90 @@ def test_locate_and_evaluate_agree(bundle, recording, labels, tmp_path):
     assert (found["bursts"], found["trained_on_bursts"]) == (len(table), 0)
 
 
+def located(bundle, recording, tmp_path):
+    cirloc("locate", bundle, recording, "--out", tmp_path / "p.csv", "--force")
+    return pd.read_csv(tmp_path / "p.csv")
+
+
+def with_rows(recording, rows, path):
+    """A copy of the recording that has these of its rows."""
+    with h5py.File(shutil.copy(recording, path), "r+") as file:
+        for key in ("cir", "window_start", "heard", "time_s", "tag", "position", "segment"):
+            file[key] = file.pop(key)[...][rows]
+    return path
+
+
+def test_evaluate_scores_the_tracks_that_locate_writes(bundle, recording, labels, tmp_path):
+    table = located(bundle, recording, tmp_path)
+    scored = (labels.time_s >= labels.time_s.min() + 2) & table.x.notna()
+    miss = (table[TRACKED[:3]].to_numpy() - labels.position)[scored]
+    errors = np.hypot(*miss[:, :2].T)
+    found = evaluate(bundle, recording, "--skip-s", 2)
+    tracked = found["tracked"]
+    assert tracked == found["methods"][0]["tracked"]
+    assert tracked["bursts"] * tracked["located"] == pytest.approx(scored.sum())
+    assert tracked["bursts"] == found["bursts"] < len(table)
+    assert tracked["mae_m"] == pytest.approx(errors.mean(), abs=1e-4)
+    assert tracked["z_mae_m"] == pytest.approx(np.abs(miss[:, 2]).mean(), abs=1e-4)
+    within = errors <= table.tracked_radius_m[scored]
+    assert tracked["radius_coverage"] == pytest.approx(within.mean(), abs=0.002)
+    assert tracked["mae_m"] != found["mae_m"]
+    assert f"{bundle}, tracked" in cirloc("evaluate", bundle, recording).stdout
+    sampled = evaluate(bundle, recording, "--skip-s", 2, "--sample", len(table))
+    assert (sampled["bursts"], sampled["tracked"]) == (found["bursts"], None)
+
+
+def test_tracks_do_not_look_ahead(bundle, recording, tmp_path):
+    whole = located(bundle, recording, tmp_path)
+    start = located(bundle, with_rows(recording, np.arange(700), tmp_path / "r.h5"), tmp_path)
+    pd.testing.assert_frame_equal(start[TRACKED], whole[TRACKED][:700], atol=0.005)
+
+
+def test_the_order_of_the_rows_changes_no_track(bundle, recording, tmp_path):
+    with h5py.File(recording := shutil.copy(recording, tmp_path / "slow.h5"), "r+") as file:
+        file["time_s"][:] *= 5  # the tracker takes a tag's bursts within 25 ms as one
+    in_order = located(bundle, recording, tmp_path)
+    rows = np.random.default_rng(0).permutation(len(in_order))
+    shuffled = with_rows(recording, rows, tmp_path / "r.h5")
+    table = located(bundle, shuffled, tmp_path)
+    assert table.pop("burst").tolist() == list(range(len(rows)))
+    expected = in_order.iloc[rows].drop(columns="burst").reset_index(drop=True)
+    pd.testing.assert_frame_equal(table, expected, atol=0.005)
+    first, second = (evaluate(bundle, path, "--skip-s", 2) for path in (recording, shuffled))
+    assert first["tracked"]["mae_m"] == pytest.approx(second["tracked"]["mae_m"], abs=1e-4)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["p.csv", "r.h5", "slow.h5"]
+
+
+def test_a_recording_in_which_nothing_is_located_has_no_tracks(bundle, recording, tmp_path):
+    with h5py.File(deaf := with_rows(recording, np.arange(9), tmp_path / "r.h5"), "r+") as file:
+        file["heard"][:, 2:] = False
+    assert located(bundle, deaf, tmp_path)[TRACKED].isna().all(axis=None)
+    assert evaluate(bundle, deaf)["tracked"]["located"] == 0
+
+
+def test_the_head_gets_each_bursts_tag(bundle, recording, labels, tmp_path, monkeypatch):
+    fuse, got = Fuser.__call__, []
+    monkeypatch.setattr(Fuser, "__call__", lambda *args: got.append(args[1].tag) or fuse(*args))
+    chain = Chain(Bundle.read(bundle))
+    with Recording(recording, chain.manifest.site) as opened:
+        for run in (
+            lambda: chain.over(opened),
+            lambda: located(bundle, recording, tmp_path),
+            lambda: evaluate(bundle, recording, "--sample", len(opened)),
+        ):
+            got.clear()
+            run()
+            assert np.array_equal(np.concatenate(got)[-len(opened) :], labels.tag)
+
+
+def test_the_vertical_bound_is_scored_only_where_there_is_one():
+    truth = np.zeros((6, 3))
+    position = np.float32([[0, 0, z] for z in (0.5, -2, 1, 3, 1, np.nan)])
+    z_radius_m, refusal = np.float32([1, 1, 4, 0, np.nan, np.nan]), np.uint8([0, 0, 0, 0, 0, 1])
+    metrics = score(Fixes(position, np.ones(6, np.float32), z_radius_m, refusal), truth)
+    assert (metrics.z_mae_m, metrics.z_radius_m, metrics.z_radius_coverage) == (1.5, 1, 2 / 3)
+
+
 def test_refused_bursts_keep_their_rows_and_no_labels_are_needed(
     bundle, recording, labels, tmp_path
 ):
@@ -57,7 +148,8 @@ def test_refused_bursts_keep_their_rows_and_no_labels_are_needed(
     table = pd.read_csv(tmp_path / "p.csv")
     assert table.burst.tolist() == list(range(len(labels.tag)))
     assert table.reason[[5, 7]].tolist() == ["too few receivers"] * 2
-    assert table.x.isna().equals(table.reason.notna())
+    for column in ("x", "z_radius_m", *TRACKED):
+        assert table[column].isna().equals(table.reason.notna())
     assert set(table.z_is.dropna()) == {"assumed"}
     assert "unlabelled" in cirloc("evaluate", bundle, tmp_path / "r.h5").stderr
 
@@ -75,6 +167,7 @@ def test_methods_stand_side_by_side(model, bundle, recording):
     found = evaluate(model, bundle, recording, *options)
     whole, _, split, median, lm, trimmed, ekf = (method["mae_m"] for method in found["methods"])
     assert found["mae_m"] == whole == pytest.approx(split, rel=0.1)
+    assert [i for i, method in enumerate(found["methods"]) if method["tracked"]] == [0, 2]
     assert median < split < ekf < trimmed <= lm
 
 
@@ -97,6 +190,8 @@ def test_mistakes_are_explained(bundle, recording, tmp_path):
         ([recording, recording], "neither a model nor a bundle"),
         ([bundle, tmp_path / "other.h5"], "another site"),
         ([bundle, recording, "--lost", 6], "fewer than 3 of the 8"),
+        ([bundle, recording, "--skip-s", 1e6], "leaves no burst to score"),
+        ([bundle, recording, "--skip-s", "nan"], "leaves no burst to score"),
         ([bundle, recording, "--median", 4], "must be odd"),
         ([bundle, recording, "--median", 5, "--sample", 9], "need every burst"),
         ([bundle, recording, "--report", recording, "--force"], "the recording itself"),
@@ -109,7 +204,7 @@ def test_mistakes_are_explained(bundle, recording, tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_report_draws_in_a_browser_from_one_file(bundle, recording, tmp_path):
     named, report = shutil.copytree(bundle, tmp_path / "<i>R&D"), tmp_path / "report.html"
-    options = ["--holdout", HOLDOUT, "--sample", 300, "--baseline", "lm", "--report", report]
+    options = ["--holdout", HOLDOUT, "--baseline", "lm", "--report", report]
     found = evaluate(named, recording, *options)
     assert list(found["mae_by_lost_m"]) == ["0", "1", "2", "3", "4"]
     with sync_playwright() as playwright:
@@ -119,8 +214,9 @@ def test_report_draws_in_a_browser_from_one_file(bundle, recording, tmp_path):
         page.on("console", lambda message: events.append(message.text))
         page.goto(report.as_uri())
         assert page.locator("td").all_inner_texts()[:2] == [str(named), f"{found['mae_m']:.3f}"]
+        assert page.locator("figcaption").all_inner_texts()[1] == f"{named}, tracked"
         lines = [line.bounding_box()["width"] for line in page.locator("polyline").all()]
-        assert len(lines) == 5
+        assert len(lines) == 6
         assert min(lines) > 50
         assert page.get_by_label("floor plan").first.locator("circle").count() == 8
     assert events == [report.as_uri()]

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from cirloc_central.locating.fusion import Fuser
+from cirloc_central.locating.tracking import Tracker
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
-from cirloc_shared.columns import REFUSALS, Bursts, Fixes, Windows
-from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.columns import REFUSALS, Bursts, Columns, Fixes, Tracks, Windows
+from cirloc_shared.recording import Labels, Measurements, Recording
 from cirloc_shared.tables import write_table
+from cirloc_training.reordering import reordered
 from cirloc_training.splits import Rows, held_out
 
 
@@ -26,8 +30,9 @@ class Chain:
         self.fuse = Fuser(bundle)
         self._encoders = [Encoder(bundle, name) for name in self.manifest.site.names]
 
-    def __call__(self, measurements: Measurements) -> Fixes:
-        return self.fuse(self.encode(measurements))
+    def __call__(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Fixes:
+        """Give each burst's `tag` (0 by default), since the site may know its height."""
+        return self.fuse(self.encode(measurements, tag))
 
     def encode(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Bursts:
         """What the join would make of the agents' records."""
@@ -45,7 +50,41 @@ class Chain:
 
     def over(self, recording: Recording, rows: Rows | None = None) -> Fixes:
         """The fixes of `rows` (all by default) of a recording."""
-        return Fixes.concatenate([self(chunk) for _, chunk in recording.chunks(rows)])
+        tag = recording.labels.tag
+        return Fixes.concatenate([self(chunk, tag[part]) for part, chunk in recording.chunks(rows)])
+
+
+def track(
+    tracker: Tracker, tag: NDArray[np.uint32], time_s: NDArray[np.float64], fixes: Fixes
+) -> Tracks:
+    """The tracks at these bursts, which may be in any order; NaN where a burst was refused.
+
+    As on the server, `tracker` sees only the located ones, in the order of time. None may be
+    earlier than those that it has seen before.
+    """
+    rows = np.flatnonzero(fixes.located)
+    rows = rows[np.argsort(time_s[rows], kind="stable")]
+    found = tracker(tag[rows], time_s[rows], fixes[rows])
+
+    def with_gaps(column: NDArray[np.float32]) -> NDArray[np.float32]:
+        whole = np.full((len(fixes), *column.shape[1:]), np.nan, np.float32)
+        whole[rows] = column
+        return whole
+
+    return Tracks(*(with_gaps(getattr(found, name)) for name in Tracks.names()))
+
+
+@dataclass(frozen=True, slots=True)
+class _Fused(Columns):
+    row: Rows  # [burst], in the recording
+    receivers: NDArray[np.int64]  # [burst], how many had a signal
+    fixes: Fixes
+
+
+@dataclass(frozen=True, slots=True)
+class _Tracked(Columns):
+    fused: _Fused
+    tracks: Tracks
 
 
 def locate(
@@ -53,24 +92,53 @@ def locate(
 ) -> Counter[str]:
     """Write a CSV row for each burst, and count the bursts by reason ("" for located)."""
     chain, reasons = Chain(bundle), Counter[str]()
-    z_is = pa.array(["estimated" if chain.manifest.height_m is None else "assumed", ""])
 
     def table(recording: Recording) -> Iterator[dict[str, Any]]:
-        for rows, measurements in recording.chunks(held_out(recording, holdout)):
-            bursts = chain.encode(measurements)
-            fixes = chain.fuse(bursts)
-            reasons.update(dict(zip(REFUSALS, np.bincount(fixes.refusal).tolist(), strict=False)))
-            yield {
-                "burst": rows,
-                **dict(zip("xyz", fixes.position.T, strict=True)),
-                "radius_m": fixes.radius_m,
-                "z_is": z_is.take((~fixes.located).astype(np.uint8)),
-                "tag": recording.labels.tag[rows],
-                "time_s": recording.labels.time_s[rows],
-                "receivers": bursts.heard.sum(axis=1),
-                "reason": pa.array(REFUSALS).take(fixes.refusal),
-            }
+        for part in _tracked(chain, recording, held_out(recording, holdout), out.parent):
+            counts = np.bincount(part.fused.fixes.refusal).tolist()
+            reasons.update(dict(zip(REFUSALS, counts, strict=False)))
+            yield _csv_columns(part, recording.labels)
 
     with Recording(source, chain.manifest.site) as recording:
         write_table(out, table(recording), force)
     return +reasons
+
+
+def _tracked(chain: Chain, recording: Recording, rows: Rows, scratch: Path) -> Iterator[_Tracked]:
+    """The fixes and the tracks of `rows`, chunk by chunk in the file's order."""
+    labels, tracker = recording.labels, Tracker(chain.manifest)
+
+    def fuse(part: Rows, measurements: Measurements) -> _Fused:
+        bursts = chain.encode(measurements, labels.tag[part])
+        return _Fused(part, bursts.heard.sum(axis=1), chain.fuse(bursts))
+
+    def add_tracks(fused: _Fused) -> _Tracked:
+        tag, time_s = labels.tag[fused.row], labels.time_s[fused.row]
+        return _Tracked(fused, track(tracker, tag, time_s, fused.fixes))
+
+    in_file_order = starmap(fuse, recording.chunks(rows))
+    time_s = labels.time_s[rows]
+    if np.all(time_s[:-1] <= time_s[1:]):
+        return map(add_tracks, in_file_order)
+    # A recording is quick to read only in its own order, so it is the fixes that get sorted.
+    by_time = np.argsort(time_s, kind="stable")
+    in_time_order = reordered(in_file_order, np.argsort(by_time), scratch)
+    return reordered(map(add_tracks, in_time_order), by_time, scratch)
+
+
+def _csv_columns(part: _Tracked, labels: Labels) -> dict[str, Any]:
+    rows, fixes, tracks = part.fused.row, part.fused.fixes, part.tracks
+    z_is = np.select([~fixes.located, fixes.z_radius_m == 0], [0, 1], 2)
+    return {
+        "burst": rows,
+        **dict(zip("xyz", fixes.position.T, strict=True)),
+        "radius_m": fixes.radius_m,
+        "z_is": pa.array(["", "assumed", "estimated"]).take(z_is),
+        "tag": labels.tag[rows],
+        "time_s": labels.time_s[rows],
+        "receivers": part.fused.receivers,
+        "reason": pa.array(REFUSALS).take(fixes.refusal),
+        "z_radius_m": fixes.z_radius_m,
+        **dict(zip(("tracked_x", "tracked_y", "tracked_z"), tracks.position.T, strict=True)),
+        "tracked_radius_m": tracks.radius_m,
+    }

@@ -33,7 +33,17 @@ from cirloc_shared.files import atomic, check_output
     type=click.IntRange(3, 1001),
     help="Add each model with a median filter over this odd number of bursts.",
 )
-@click.option("--sample", type=click.IntRange(1), help="Score only this many bursts, at random.")
+@click.option(
+    "--sample",
+    type=click.IntRange(1),
+    help="Score only this many bursts, at random, and no tracks.",
+)
+@click.option(
+    "--skip-s",
+    type=click.FloatRange(0),
+    default=0.0,
+    help="Track through so many seconds at the start, but do not score them.",
+)
 @click.option("--report", type=NEW, help="Also write an HTML page with charts and error maps.")
 @json_option
 @force_option
@@ -45,13 +55,15 @@ def command(
     lost: int,
     median: int | None,
     sample: int | None,
+    skip_s: float,
     report: Path | None,
     as_json: bool,
     force: bool,
 ) -> None:
     """Compare the positions of models and bundles with the true ones in RECORDING.
 
-    Errors are horizontal: MAE is their mean, CEP their median and CE95 their 95th percentile.
+    MAE is the mean horizontal error, CEP the median and CE95 the 95th percentile. Each model and
+    bundle has a row for single bursts, and one for the tracks that a server would give.
     """
     from cirloc_training.evaluation.evaluate import evaluate
     from cirloc_training.evaluation.report import report as page
@@ -62,7 +74,9 @@ def command(
         if report.exists() and report.samefile(recording):
             raise CirlocError(f"--report {report} is the recording itself; choose another name")
         check_output(report, force)
-    evaluation = evaluate(models, recording, holdout, baselines, lost, median, bool(report), sample)
+    evaluation = evaluate(
+        models, recording, holdout, baselines, lost, median, bool(report), sample, skip_s
+    )
     if report:
         with atomic(report, force) as draft:
             draft.write_text(page(evaluation), encoding="utf-8")

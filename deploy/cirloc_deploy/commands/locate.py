@@ -15,7 +15,7 @@ from cirloc_shared.errors import CirlocError
 @click.option("--holdout", metavar="2,6", help="Locate only these segments.")
 @force_option
 def command(bundle: Path, recording: Path, out: Path, holdout: str | None, force: bool) -> None:
-    """Locate each burst of RECORDING with BUNDLE, as the agents and the server would.
+    """Locate and track each burst of RECORDING with BUNDLE, as the agents and the server would.
 
     A burst that cannot be located keeps its row, with empty coordinates and the reason.
     """

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from cirloc_central.locating.tracking import Tracker
 from cirloc_shared.columns import REFUSALS, Fixes
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
@@ -13,6 +15,7 @@ from cirloc_training.evaluation import methods
 from cirloc_training.evaluation.methods import Method
 from cirloc_training.evaluation.metrics import errors_m, score
 from cirloc_training.evaluation.results import Evaluation, Result
+from cirloc_training.locate import track
 from cirloc_training.splits import Rows, held_out, seen
 
 CURVE_BURSTS, CURVE_POINTS = 1000, 8
@@ -28,12 +31,14 @@ def evaluate(
     median: int | None = None,
     curves: bool = False,
     sample: int | None = None,
+    skip_s: float = 0.0,
 ) -> Evaluation:
     """Score models or bundles, and `baselines` ("lm", "ekf"), on the bursts that `holdout` names.
 
     `lost` receivers are taken from each burst at random. `median` adds each model with a median
     filter that wide, and `curves` the mean error against the number of receivers lost.
-    `sample` scores only that many of the bursts.
+    `sample` scores only that many of the bursts, and no tracks. The first `skip_s` seconds of the
+    bursts are tracked, but not scored.
     """
     if not models and not baselines:
         raise CirlocError("nothing to evaluate: give a model or a bundle before the recording")
@@ -41,10 +46,13 @@ def evaluate(
         raise CirlocError("--median and --baseline ekf need every burst, so leave out --sample")
     with Recording(source) as recording:
         site, held = recording.site, held_out(recording, holdout)
-        rows = _sampled(held, sample) if sample else held
-        truth = recording.truth()[rows]
-        if not len(rows):
+        truth = recording.truth()
+        if not len(held):
             raise CirlocError(f"--holdout {holdout} leaves no burst of {source} to score")
+        rows, scored = held, _after(recording.labels.time_s[held], skip_s)
+        if sample:
+            rows = _sampled(held[scored], sample)
+            scored = np.ones(len(rows), bool)
         chosen = []
         for method in map(methods.load, models):
             chosen += [method, methods.with_median(method, median)] if median else [method]
@@ -54,8 +62,18 @@ def evaluate(
         if lost > (count := len(method.site.receivers)) - 3:
             raise CirlocError(f"--lost {lost} leaves fewer than 3 of the {count} receivers")
         with Recording(source, method.site) as recording:
-            results += _results(method, recording, rows, lost, curves)
-    return Evaluation(source, site, truth, holdout, lost, tuple(results))
+            results += _results(method, recording, rows, scored, lost, curves, tracks=not sample)
+    return Evaluation(source, site, truth[rows[scored]], holdout, lost, skip_s, tuple(results))
+
+
+def _after(time_s: NDArray[np.float64], skip_s: float) -> NDArray[np.bool_]:
+    """Which of the [burst] times are `skip_s` or more after the first."""
+    since_s: NDArray[np.float64] = time_s - time_s.min()
+    if not skip_s <= since_s.max():
+        raise CirlocError(
+            f"--skip-s {skip_s:g} leaves no burst to score: they span {since_s.max():g} s"
+        )
+    return since_s >= skip_s
 
 
 def _sampled(rows: Rows, count: int) -> Rows:
@@ -63,12 +81,20 @@ def _sampled(rows: Rows, count: int) -> Rows:
 
 
 def _results(
-    method: Method, recording: Recording, rows: Rows, lost: int, curves: bool
+    method: Method,
+    recording: Recording,
+    rows: Rows,
+    scored: NDArray[np.bool_],
+    lost: int,
+    curves: bool,
+    tracks: bool,
 ) -> Iterator[Result]:
-    labels, truth = recording.labels, recording.truth()[rows]
+    """Run `method` over all `rows`, and score it on `rows[scored]`."""
+    tag, time_s = recording.labels.tag[rows], recording.labels.time_s[rows]
     chunks = (chunk for _, chunk in recording.chunks(rows))
-    fixes = method.locate(_losing(chunks, lost), labels.tag[rows], labels.time_s[rows])
-    trained = seen(recording, method.trained_on)[rows]
+    all_fixes = method.locate(_losing(chunks, lost), tag, time_s)
+    fixes, truth = all_fixes[scored], recording.truth()[rows[scored]]
+    trained = seen(recording, method.trained_on)[rows[scored]]
 
     def result(name: str, fixes: Fixes, reasons: Sequence[str]) -> Result:
         counts = zip(reasons, np.bincount(fixes.refusal).tolist(), strict=False)
@@ -85,7 +111,14 @@ def _results(
 
     whole = result(method.name, fixes, REFUSALS)
     if curves and not method.filtered:
-        whole = replace(whole, mae_by_lost_m=_curve(method, recording, rows))
+        whole = replace(whole, mae_by_lost_m=_curve(method, recording, rows[scored]))
+    if tracks and method.manifest:
+        found = track(Tracker(method.manifest), tag, time_s, all_fixes)[scored]
+        no_bound = np.full(len(found), np.nan, np.float32)  # a track states none for z
+        tracked = replace(
+            fixes, position=found.position, radius_m=found.radius_m, z_radius_m=no_bound
+        )
+        whole = replace(whole, tracked=result(f"{method.name}, tracked", tracked, REFUSALS))
     yield whole
     if method.discard_m is not None:
         over = f"error over {method.discard_m:g} m"

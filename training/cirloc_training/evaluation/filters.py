@@ -44,7 +44,8 @@ def median_filter(fixes: Fixes, tag: NDArray[np.uint32], time_s: Matrix, width: 
             runs.start[run], runs.stop[run] - 1
         )
         position[runs.order[at]] = np.median(fixes.position[runs.order[near]], axis=1)
-    return replace(fixes, position=position, radius_m=np.full_like(fixes.radius_m, np.nan))
+    no_radius = np.full_like(fixes.radius_m, np.nan)
+    return replace(fixes, position=position, radius_m=no_radius, z_radius_m=no_radius)
 
 
 def kalman_filter(

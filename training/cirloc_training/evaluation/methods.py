@@ -38,6 +38,7 @@ class Method:
     locate: Callable[[Chunks, Tags, Matrix], Fixes]  # also given each burst's tag and time
     filtered: bool = False  # needs a tag's bursts in a row, not a sample of them
     discard_m: float | None = None  # also report it without the errors above this
+    manifest: Manifest | None = None  # for the tracker; None where no server could run the method
 
 
 def load(path: Path) -> Method:
@@ -56,18 +57,25 @@ def load(path: Path) -> Method:
     return _single(str(path), chain.manifest, chain)
 
 
-def _single(name: str, manifest: Manifest, locate: Callable[[Measurements], Fixes]) -> Method:
-    def each(chunks: Chunks, _tag: Tags, _time_s: Matrix) -> Fixes:
-        return Fixes.concatenate([locate(chunk) for chunk in chunks])
+def _single(name: str, manifest: Manifest, locate: Callable[[Measurements, Tags], Fixes]) -> Method:
+    def each(chunks: Chunks, tag: Tags, _time_s: Matrix) -> Fixes:
+        parts, done = [], 0
+        for chunk in chunks:
+            parts.append(locate(chunk, tag[done : done + len(chunk)]))
+            done += len(chunk)
+        return Fixes.concatenate(parts)
 
-    return Method(name, manifest.site, manifest.height_m, manifest.trained_on, each)
+    return Method(
+        name, manifest.site, manifest.height_m, manifest.trained_on, each, manifest=manifest
+    )
 
 
 def with_median(method: Method, width: int) -> Method:
     def locate(chunks: Chunks, tag: Tags, time_s: Matrix) -> Fixes:
         return median_filter(method.locate(chunks, tag, time_s), tag, time_s, width)
 
-    return replace(method, name=f"{method.name}, median of {width}", locate=locate, filtered=True)
+    name = f"{method.name}, median of {width}"
+    return replace(method, name=name, locate=locate, filtered=True, manifest=None)
 
 
 def baseline(name: str, recording: Recording, scored: Rows) -> Method:

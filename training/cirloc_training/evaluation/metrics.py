@@ -1,6 +1,6 @@
-"""How good positions are. Errors are horizontal, and taken over the bursts that were located."""
+"""How good positions are. Errors are over the located bursts, and horizontal unless named z."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ class Metrics:
     radius_m: float | None = None  # median of the stated radii
     radius_coverage: float | None = None  # share of the positions within their stated radius
     confident_wrong: float | None = None  # share of the bursts
+    # These two are of the positions whose z is estimated with a bound.
+    z_radius_m: float | None = None  # median of the stated bounds
+    z_radius_coverage: float | None = None  # share whose z is within its bound
 
 
 def errors_m(fixes: Fixes, truth: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -38,9 +41,22 @@ def score(fixes: Fixes, truth: NDArray[np.float64]) -> Metrics:
         return Metrics(len(fixes), 0.0)
     error, radius = errors_m(fixes, truth)[located], fixes.radius_m[located]
     cep, ce95 = np.percentile(error, [50, 95]).tolist()
-    z_mae = float(np.abs(fixes.position[:, 2] - truth[:, 2])[located].mean())
-    figures = [float(error.mean()), cep, ce95, z_mae]
+    z_error, z_radius = np.abs(fixes.position - truth)[located, 2], fixes.z_radius_m[located]
+    metrics = Metrics(
+        len(fixes), float(located.mean()), float(error.mean()), cep, ce95, float(z_error.mean())
+    )
     if np.isfinite(radius).all():
-        wrong = int(np.sum(error > np.maximum(WRONG_M, WRONG_RADII * radius)))
-        figures += [float(np.median(radius)), float(np.mean(error <= radius)), wrong / len(fixes)]
-    return Metrics(len(fixes), float(located.mean()), *figures)
+        wrong = error > np.maximum(WRONG_M, WRONG_RADII * radius)
+        metrics = replace(
+            metrics,
+            radius_m=float(np.median(radius)),
+            radius_coverage=float(np.mean(error <= radius)),
+            confident_wrong=int(wrong.sum()) / len(fixes),
+        )
+    if (bounded := z_radius > 0).any():
+        metrics = replace(
+            metrics,
+            z_radius_m=float(np.median(z_radius[bounded])),
+            z_radius_coverage=float(np.mean(z_error[bounded] <= z_radius[bounded])),
+        )
+    return metrics

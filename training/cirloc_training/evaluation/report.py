@@ -20,8 +20,9 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1160px;
        margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin: 1.6em 0 .4em }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .6em; text-align: right; border-bottom: 1px solid #d9dee5 }
-th:first-child, td:first-child { text-align: left }
+th, td { padding: .3em .6em; text-align: right; white-space: nowrap;
+         border-bottom: 1px solid #d9dee5 }
+th:first-child, td:first-child { text-align: left; white-space: normal }
 section { display: grid; gap: 0 2em;
           grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 0 1em } svg { width: 100%; font-size: 12px; fill: #475262 }
@@ -40,18 +41,19 @@ def report(evaluation: Evaluation) -> str:
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in [("th", head), *(("td", row) for row in rows)]
     )
-    results = list(zip(evaluation.results, cycle(LINES)))
+    results = list(zip(evaluation.results_and_tracks, cycle(LINES)))
     bounds = [f"under {SHADE_FROM_M[0]:g} m", *(f"from {low:g} m" for low in SHADE_FROM_M)]
     maps = [
         f"<figure><figcaption>{escape(result.name)}</figcaption>"
         f"{_floor_plan(evaluation, result)}</figure>"
-        for result in evaluation.results
+        for result in evaluation.results_and_tracks
     ]
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title><style>{STYLE}</style>
 <h1>{title}</h1>
-<p>{escape(evaluation.summary())} Errors are horizontal, over the bursts that were located.</p>
+<p>{escape(evaluation.summary())} Errors are over the bursts that were located, and horizontal
+unless they are named z.</p>
 <table>{table}</table>
 {"".join(f'<p class="note">{escape(note)}</p>' for note in evaluation.notes())}
 <section>
