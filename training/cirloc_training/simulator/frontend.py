@@ -55,8 +55,8 @@ class Frontend:
         self._faulty = draws[2] < scene.faults.receiver_share
         self._offset_phase = np.exp(2j * np.pi * draws[3])
         self._tone_per_tap = (draws[4] - 0.5) * scene.bandwidth_hz / scene.radio.sample_rate_hz
-        fine = pulse[::-1].T.ravel()
-        self._rise_taps = (fine.argmax() - (fine >= 0.5).argmax()) / PULSE_STEPS
+        rise = pulse[::-1, : pulse.shape[1] // 2].T.ravel()  # in order of time, up to the peak
+        self._rise_taps = (rise[::-1] < rise[-1] / 2).argmax() / PULSE_STEPS
 
     def __call__(self, signal: Signal, receiver: NDArray[np.int64]) -> Windows:
         """The windows that [link] `receiver` cut out of [link, tap] `signal`."""

@@ -11,6 +11,8 @@ from cirloc_training.simulator.scene import Scene
 
 SKIN_M = 0.002
 """A path is blocked only this deep inside a box, so that one may touch its faces and edges."""
+SIMD_WIDTH = 8
+"""Empty obstacles pad the list to a multiple of this, which spares the tracer a slow last loop."""
 ANGLE_STEPS = 256
 LOSS_TANGENT = 0.1
 """About that of concrete, from 1 to 10 GHz."""
@@ -19,11 +21,11 @@ TAIL_DECAYS = 4
 """The tail ends after this many decay times, 17 dB down."""
 TAIL_RISE = 0.1
 """The tail builds up over this share of its decay time."""
-ON_OBSTACLES = 0.7
-"""The share of the scatter points that lie on obstacles. The others lie on the hall's faces."""
+ON_OBSTACLES = 0.6
+"""The share of the scatter points that lie on obstacles. The others hang anywhere in the air."""
 STAND_OFF_M = 0.05
 """Scatter points stand this far off their face."""
-_WALL, _FLOOR, _CEILING, _METAL = range(4)
+WALL, FLOOR, CEILING, METAL = range(4)
 
 
 class Hall(NamedTuple):
@@ -34,6 +36,7 @@ class Hall(NamedTuple):
     solids: NDArray[
         np.float32
     ]  # [7, obstacle]: the two corners inside the skin, and the loss in dB
+    faces: NDArray[np.float64]  # [face, 3, 3]: a unit normal and the two corners
     material: NDArray[np.int64]  # [face]
     reflection: NDArray[np.complex128]  # [material, cosine of incidence, s and p]
     images: Images
@@ -54,18 +57,28 @@ def build_hall(scene: Scene, longest_excess_m: float) -> Hall:
     loss_db = np.array([0.0, *(box.loss_db for box in scene.boxes)])
     skin = np.minimum(SKIN_M, (boxes[:, 1] - boxes[:, 0]) / 4)
     solids = np.column_stack([boxes[:, 0] + skin, boxes[:, 1] - skin, loss_db[1:]])
-    materials = [_METAL if box.material == "metal" else _WALL for box in scene.boxes]
+    materials = [METAL if box.material == "metal" else WALL for box in scene.boxes]
     return Hall(
         receivers,
         corners,
-        np.ascontiguousarray(solids.T, np.float32),
-        np.array([_WALL] * 4 + [_FLOOR, _CEILING] + [m for m in materials for _ in range(6)]),
+        np.pad(solids.T.astype(np.float32, order="C"), ((0, 0), (0, -len(solids) % SIMD_WIDTH))),
+        _faces(corners),
+        np.array([WALL] * 4 + [FLOOR, CEILING] + [m for m in materials for _ in range(6)]),
         _reflection_table(scene),
         find_images(receivers, corners, loss_db, scene.channel.bounces),
         *_scatter_points(scene, corners),
         _tail_rays(scene, longest_excess_m),
         scene.wavelength_m,
     )
+
+
+def _faces(corners: NDArray[np.float64]) -> NDArray[np.float64]:
+    faces = np.zeros((len(corners), 3, 2, 3, 3))  # [box, axis, side, ...]
+    faces[..., 1:, :] = corners[:, None, None]
+    for axis in range(3):
+        faces[:, axis, :, 0, axis] = 1
+        faces[:, axis, :, 1:, axis] = corners[:, :, axis, None]
+    return faces.reshape(-1, 3, 3)
 
 
 def _reflection_table(scene: Scene) -> NDArray[np.complex128]:
@@ -83,9 +96,9 @@ def _reflection_table(scene: Scene) -> NDArray[np.complex128]:
     cosine = (np.arange(ANGLE_STEPS) + 0.5) / ANGLE_STEPS
     root = np.sqrt(permittivity - 1 + cosine**2)
     table = np.empty((4, ANGLE_STEPS, 2), complex)
-    table[:_METAL, :, 0] = (cosine - root) / (cosine + root)
-    table[:_METAL, :, 1] = (permittivity * cosine - root) / (permittivity * cosine + root)
-    table[_METAL] = -channel.metal_reflection, channel.metal_reflection
+    table[:METAL, :, 0] = (cosine - root) / (cosine + root)
+    table[:METAL, :, 1] = (permittivity * cosine - root) / (permittivity * cosine + root)
+    table[METAL] = -channel.metal_reflection, channel.metal_reflection
     table *= np.exp(-2 * (2 * np.pi * channel.roughness_m * cosine / scene.wavelength_m) ** 2)[
         :, None
     ]
@@ -95,7 +108,7 @@ def _reflection_table(scene: Scene) -> NDArray[np.complex128]:
 def _scatter_points(
     scene: Scene, corners: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.complex128]]:
-    """Points on the faces, and their strengths. An obstacle that is moved takes its own along."""
+    """The points and their strengths. An obstacle that is moved takes its own along."""
     obstacles, count = len(corners) - 1, scene.channel.scatter_points
     count = 2 * obstacles if count is None else count
     random, point = scene.random("scatter"), np.arange(count)
@@ -103,9 +116,9 @@ def _scatter_points(
     low, high = corners[box, 0], corners[box, 1]
     at = random.uniform(low, high)
     axis, side = random.integers(3, size=count), random.integers(2, size=count)
-    side[(axis == 2) & (box > 0)] = 1  # an obstacle's top, for it may stand on its bottom
-    outwards = (2 * side - 1) * np.where(box > 0, 1, -1)
-    at[point, axis] = corners[box, side, axis] + STAND_OFF_M * outwards
+    side[axis == 2] = 1  # an obstacle's top, for it may stand on its bottom
+    on_face = corners[box, side, axis] + STAND_OFF_M * (2 * side - 1)
+    at[point, axis] = np.where(box > 0, on_face, at[point, axis])
     strength = random.normal(size=count) + 1j * random.normal(size=count)
     strength *= np.sqrt(scene.channel.scatter_m2 / (8 * np.pi))  # the radar equation
     return at.clip(0, corners[0, 1]), strength

@@ -126,7 +126,8 @@ def _grow(
     spread_m: NDArray[np.float64],
 ) -> int:
     """Fill one receiver's part of `Images` from its rays, and return the number of images."""
-    # A node's children are a linked list, which 0 ends.
+    # The receiver's own children are found by face. Any other node's are a list, which 0 ends.
+    by_face = np.zeros(6 * len(corners), np.int32)
     first_child, sibling = np.zeros(len(face_of), np.int32), np.zeros(len(face_of), np.int32)
     total, face_count = 1, 6 * len(corners)
     # Single reflections are too strong to leave to chance, so each face gets a made-up first ray.
@@ -139,7 +140,7 @@ def _grow(
             above = position[normal, parent] > level
             if above != ((side == 1) != (box == 0)):
                 break  # it looks the other way
-            node = first_child[parent]
+            node = first_child[parent] if parent else by_face[face]
             while node and face_of[node] != face:
                 node = sibling[node]
             if not node:
@@ -148,6 +149,8 @@ def _grow(
                 node, total = total, total + 1
                 sibling[node], first_child[parent] = first_child[parent], node
                 face_of[node], parent_of[node] = face, parent
+                if not parent:
+                    by_face[face] = node
                 for axis in range(3):
                     position[axis, node] = position[axis, parent]
                     aperture[axis, node], aperture[3 + axis, node] = 1e30, -1e30

@@ -14,12 +14,13 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from cirloc_training.simulator.hall import ANGLE_STEPS, SKIN_M, Hall
-from cirloc_training.simulator.settings import MAX_BOUNCES
+from cirloc_training.simulator.hall import ANGLE_STEPS, CEILING, FLOOR, SKIN_M, WALL, Hall
 
 Vector = tuple[float, float, float]
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
+Complexes = NDArray[np.complex128]
+Field = tuple[complex, complex, complex]
 
 MAX_PATHS = 512
 """Of one link. Where there are more, the tail and the last scatter points are left out."""
@@ -27,6 +28,8 @@ NEAREST_M = 0.5
 """An amplitude grows no further inside this distance."""
 EDGE_REACH_M, BLOCKED_EDGE_REACH_M = 1.0, 3.0
 """Obstacles this near to the direct path diffract. A blocked one leaves weak detours audible."""
+NEAR_WALL_M = 2.0
+"""A receiver that is nearer to a wall or the ceiling gets diffracted paths off it too."""
 TAIL_ONSET = 0.1
 """The tail begins at the first path that has this share of the strongest one's power."""
 NEPERS_PER_DB = math.log(10) / 20
@@ -34,7 +37,7 @@ UP = (0.0, 0.0, 1.0)
 LENGTH, REAL, IMAGINARY, DEPARTURE, ARRIVAL, COLUMNS = 0, 1, 2, 3, 6, 9
 """A path's columns. The last two are unit vectors, away from the tag and from the receiver."""
 
-compiled = njit(cache=True, fastmath=True, error_model="numpy")
+compiled = njit(cache=True, forceinline=True, fastmath=True, error_model="numpy")
 
 
 class Paths(NamedTuple):
@@ -91,62 +94,101 @@ def _trace(
     table: Floats,
 ) -> None:
     images = hall.images
-    seen, points = np.empty(images.face.shape[1], np.bool_), np.empty((MAX_BOUNCES + 2, 3))
+    seen = np.empty(images.face.shape[1], np.bool_)
     for i in range(len(bursts)):
         b, r, out = bursts[i], receivers[i], table[i]
         tag, receiver = _row(tags, b), _row(hall.receivers, r)
         longest_m = _distance(tag, receiver) + excess_m
         link = _Link(tag, _row(polarisation, b), receiver, longest_m, weakest, hall.wavelength_m)
-        n = _direct_and_diffracted(out, link, hall.corners, hall.solids)
+        n = _direct_and_diffracted(out, link, hall.corners, hall.solids, hall.reflection)
         _look_through(link, images.position[r], images.aperture[r], images.total[r], seen)
         tree = images.position[r], images.face[r], images.parent[r]
-        surfaces = hall.corners, hall.solids, hall.material, hall.reflection
-        n = _reflected(out, n, link, seen[: images.total[r]], points, tree, surfaces)
+        surfaces = hall.faces, hall.solids, hall.material, hall.reflection
+        n = _reflected(out, n, link, seen[: images.total[r]], tree, surfaces)
         n = _scattered(out, n, link, hall.scatter_m, to_tags[b], to_receivers[r])
         total[i] = _diffuse(out, n, link, hall.tail[r])
 
 
 @compiled
-def _direct_and_diffracted(out: Floats, link: _Link, corners: Doubles, solids: Floats) -> int:
+def _direct_and_diffracted(
+    out: Floats, link: _Link, corners: Doubles, solids: Floats, reflection: Complexes
+) -> int:
     """The direct path, and the ways round each obstacle near it. Returns the number of paths."""
-    tag, receiver = link.tag, link.receiver
-    direct_m, loss_db = _distance(tag, receiver), _loss_db(solids, tag, receiver)
-    ahead, back = _towards(tag, receiver), _towards(receiver, tag)
+    tag, receiver, size = link.tag, link.receiver, _part(corners, 0, 1)
+    loss_db, ahead = _loss_db(solids, tag, receiver), _towards(tag, receiver)
     match = _dot(_field(link.polarisation, ahead), _field(UP, ahead))
+    direct_m = _distance(tag, receiver)
     amplitude = match * math.exp(-NEPERS_PER_DB * loss_db) / max(direct_m, NEAREST_M)
-    n = _add(out, 0, direct_m, complex(amplitude), ahead, back)
-    reach_m = BLOCKED_EDGE_REACH_M if loss_db else EDGE_REACH_M
-    around, pace = (reach_m, reach_m, reach_m), _pace(tag, receiver)
-    size = (corners[0, 1, 0], corners[0, 1, 1], corners[0, 1, 2])
+    n = _add(out, 0, direct_m, complex(amplitude), ahead, _towards(receiver, tag))
+
+    # Where the direct path is blocked, the detours bounce too: off the floor, off the wall or
+    # ceiling that the receiver hangs on, or off both. Those echoes merge with them.
+    wall, material, wall_m = _nearest_wall(receiver, size)
+    bounces = 1 if not loss_db else 2 if wall_m > NEAR_WALL_M else 4
+    reach_m, pace = BLOCKED_EDGE_REACH_M if loss_db else EDGE_REACH_M, _pace(tag, receiver)
+    around = (reach_m, reach_m, reach_m)
     for box in range(1, len(corners)):
-        low = (corners[box, 0, 0], corners[box, 0, 1], corners[box, 0, 2])
-        high = (corners[box, 1, 0], corners[box, 1, 1], corners[box, 1, 2])
+        low, high = _part(corners, box, 0), _part(corners, box, 1)
         if not _crosses(tag, pace, _step(low, around, -1.0), _step(high, around, 1.0)):
             continue
         opaque = 1 - math.exp(-NEPERS_PER_DB * solids[6, box - 1])
-        for axis in range(3):
-            for side in (-1.0, 1.0):
-                sign, first, last = _detour(tag, receiver, low, high, axis, side)
-                if not (sign and _is_in_air(first, size) and _is_in_air(last, size)):
-                    continue
-                to_m, over_m = _distance(tag, first), _distance(first, last)
-                from_m = _distance(last, receiver)
-                length_m = to_m + over_m + from_m
-                edge = sign * opaque * knife_edge((length_m - direct_m) / link.wavelength_m)
-                if over_m > SKIN_M:
-                    # The lesser of two edges counts as in Deygout's method, and 1 where it is flat.
-                    bend_m = min(to_m - _distance(tag, last), from_m - _distance(first, receiver))
-                    edge *= 2 * knife_edge((bend_m + over_m) / link.wavelength_m)
-                edge *= match / max(length_m, NEAREST_M)
-                if length_m < link.longest_m and _power(edge) > link.weakest**2:
-                    blocked_db = _loss_db(solids, tag, first) + _loss_db(solids, last, receiver)
-                    if over_m > SKIN_M:
-                        blocked_db += _loss_db(solids, first, last)
-                    edge *= math.exp(-NEPERS_PER_DB * blocked_db)
-                    if _power(edge) > link.weakest**2:
-                        ends = _towards(tag, first), _towards(receiver, last)
-                        n = _add(out, n, length_m, edge, *ends)
+        for way in range(6 * bounces):
+            axis, side, off_floor, off_wall = way % 3, way // 3 % 2, way // 6 % 2, way // 12
+            start = (tag[0], tag[1], -tag[2]) if off_floor else tag
+            end = _step(receiver, wall, 2 * wall_m * off_wall)
+            # A box that stands on the floor goes on in its mirror image.
+            base = (low[0], low[1], -high[2]) if off_floor and low[2] <= 0 else low
+            sign, first, last = _detour(start, end, base, high, axis, 2.0 * side - 1)
+            if not sign or (sign < 0 and way >= 6):
+                continue
+            length_m, edge = _edge_wave(start, first, last, end, link.wavelength_m)
+            edge *= sign * opaque * match / max(length_m, NEAREST_M)
+            departure, arrival = _towards(start, first), _towards(end, last)
+            if off_floor:
+                edge *= _vertical_bounce(
+                    departure if first[2] > 0 else arrival, UP, reflection[FLOOR]
+                )
+                departure = _mirror(departure, UP)
+                first, last = (first[0], first[1], abs(first[2])), (last[0], last[1], abs(last[2]))
+            if off_wall:
+                edge *= _vertical_bounce(arrival, wall, reflection[material])
+                arrival = _mirror(arrival, wall)
+            audible = length_m < link.longest_m and _power(edge) > link.weakest**2
+            if audible and _is_in_air(first, size) and _is_in_air(last, size):
+                # The bounces are near the two ends, so the straight legs stand in for them.
+                blocked_db = _loss_db(solids, tag, first) + _loss_db(solids, last, receiver)
+                if _distance(first, last) > SKIN_M:
+                    blocked_db += _loss_db(solids, first, last)
+                edge *= math.exp(-NEPERS_PER_DB * blocked_db)
+                if _power(edge) > link.weakest**2:
+                    n = _add(out, n, length_m, edge, departure, arrival)
     return n
+
+
+@compiled
+def _nearest_wall(at: Vector, size: Vector) -> tuple[Vector, int, float]:
+    """The direction, material and distance of the nearest of the walls and the ceiling."""
+    wall, material, wall_m = UP, CEILING, size[2] - at[2]
+    for x, y in ((1.0, 0.0), (-1.0, 0.0), (0.0, 1.0), (0.0, -1.0)):
+        distance_m = max(x * size[0] + y * size[1], 0.0) - x * at[0] - y * at[1]
+        if distance_m < wall_m:
+            wall, material, wall_m = (x, y, 0.0), WALL, distance_m
+    return wall, material, wall_m
+
+
+@compiled
+def _edge_wave(
+    start: Vector, first: Vector, last: Vector, end: Vector, wavelength_m: float
+) -> tuple[float, complex]:
+    """The length of the way over one or two edges, and its wave over the unhindered one."""
+    to_m, over_m, from_m = _distance(start, first), _distance(first, last), _distance(last, end)
+    length_m = to_m + over_m + from_m
+    wave = knife_edge((length_m - _distance(start, end)) / wavelength_m)
+    if over_m > SKIN_M:
+        # The lesser of two edges counts as in Deygout's method, and as 1 where the way is flat.
+        bend_m = over_m + min(to_m - _distance(start, last), from_m - _distance(first, end))
+        wave *= 2 * knife_edge(bend_m / wavelength_m)
+    return length_m, wave
 
 
 @compiled
@@ -228,54 +270,42 @@ def _reflected(
     n: int,
     link: _Link,
     seen: NDArray[np.bool_],
-    points: Doubles,
     tree: tuple[Floats, NDArray[np.int32], NDArray[np.int32]],
-    surfaces: tuple[Doubles, Floats, NDArray[np.int64], NDArray[np.complex128]],
+    surfaces: tuple[Doubles, Floats, NDArray[np.int64], Complexes],
 ) -> int:
-    """Add the path to each image in `seen` that meets all its faces. `points` is for scratch."""
+    """Add the path to each image in `seen` that meets all its faces."""
     position, face_of, parent_of = tree
-    corners, solids, material, reflection = surfaces
+    faces, solids, material, reflection = surfaces
+    direct_m = max(_distance(link.tag, link.receiver), NEAREST_M)
+    bearable_db = -math.log(link.weakest * direct_m) / NEPERS_PER_DB
     for image in range(1, len(seen)):
         if not seen[image]:
             continue
         # Walk towards the image, then towards its parent, and so on to the receiver.
-        at, node, bounces = link.tag, image, 0
-        while node:
-            box, normal = face_of[node] // 6, face_of[node] % 6 // 2
-            way = _step(_column(position, node), at, -1.0)
-            share = (corners[box, face_of[node] % 2, normal] - at[normal]) / (way[normal] + 1e-12)
-            at = _step(at, way, share)
-            on_face = 0 < share < 1
-            for axis in range(3):
-                on_face &= corners[box, 0, axis] - 1e-6 <= at[axis] <= corners[box, 1, axis] + 1e-6
-                points[bounces, axis] = at[axis]
-            if not on_face:
+        at, node, loss_db = link.tag, image, 0.0
+        while node and loss_db < bearable_db:
+            face, way = face_of[node], _step(_column(position, node), at, -1.0)
+            normal, low, high = _part(faces, face, 0), _part(faces, face, 1), _part(faces, face, 2)
+            share = _dot(normal, _step(low, at, -1.0)) / (_dot(normal, way) + 1e-12)
+            hit = _step(at, way, share)
+            inside_m = min(min(_step(hit, low, -1.0)), min(_step(high, hit, -1.0)))
+            if min(share, 1 - share, inside_m + 1e-6) <= 0:
                 break
-            node, bounces = parent_of[node], bounces + 1
+            at, node, loss_db = hit, parent_of[node], loss_db + _loss_db(solids, at, hit)
         if node:
             continue
-        length_m = _distance(link.tag, _column(position, image))
-        bearable_db = -math.log(link.weakest * length_m) / NEPERS_PER_DB
-        loss_db, at = 0.0, link.tag
-        for bounce in range(bounces + 1):
-            to = _row(points, bounce) if bounce < bounces else link.receiver
-            loss_db, at = loss_db + _loss_db(solids, at, to), to
-            if loss_db > bearable_db:
-                break
-        if loss_db > bearable_db:
+        loss_db += _loss_db(solids, at, link.receiver)
+        if loss_db >= bearable_db:
             continue
+        length_m = _distance(link.tag, _column(position, image))
         departure = way = _towards(link.tag, _column(position, image))
         x, y, z = _field(link.polarisation, way)
         field, node = (complex(x), complex(y), complex(z)), image
         while node:
-            normal = face_of[node] % 6 // 2
-            step = min(int(abs(way[normal]) * ANGLE_STEPS), ANGLE_STEPS - 1)
-            kind = material[face_of[node]]
-            s, p = reflection[kind, step, 0], reflection[kind, step, 1]
-            field, way = _bounce(field, way, normal, s, p)
-            node = parent_of[node]
-        x, y, z = _field(UP, way)
-        amplitude = field[0] * x + field[1] * y + field[2] * z
+            normal = _part(faces, face_of[node], 0)
+            field = _bounce(field, way, normal, reflection[material[face_of[node]]])
+            way, node = _mirror(way, normal), parent_of[node]
+        amplitude = _received(field, way)
         amplitude *= math.exp(-NEPERS_PER_DB * loss_db) / max(length_m, NEAREST_M)
         if _power(amplitude) > link.weakest**2:
             n = _add(out, n, length_m, amplitude, departure, (-way[0], -way[1], -way[2]))
@@ -283,21 +313,36 @@ def _reflected(
 
 
 @compiled
-def _bounce(
-    field: tuple[complex, complex, complex], way: Vector, normal: int, s: complex, p: complex
-) -> tuple[tuple[complex, complex, complex], Vector]:
-    """The electric field E and the direction after a face with Fresnel's coefficients s and p.
+def _bounce(field: Field, way: Vector, normal: Vector, coefficients: Complexes) -> Field:
+    """The electric field E after a face with [cosine of incidence, s and p] `coefficients`.
 
     E' = (s + p) (E . a) a - p M E, where M mirrors in the face and the unit vector a lies across
     the plane of incidence.
     """
-    nx, ny, nz = 1.0 * (normal == 0), 1.0 * (normal == 1), 1.0 * (normal == 2)
+    step = min(int(abs(_dot(way, normal)) * ANGLE_STEPS), ANGLE_STEPS - 1)
+    s, p, (nx, ny, nz) = coefficients[step, 0], coefficients[step, 1], normal
     ax, ay, az = way[1] * nz - way[2] * ny, way[2] * nx - way[0] * nz, way[0] * ny - way[1] * nx
-    mx, my, mz = 1 - 2 * nx, 1 - 2 * ny, 1 - 2 * nz
     across = (s + p) * (field[0] * ax + field[1] * ay + field[2] * az)
     across *= 1 / (ax * ax + ay * ay + az * az + 1e-12)
-    x, y = across * ax - p * field[0] * mx, across * ay - p * field[1] * my
-    return (x, y, across * az - p * field[2] * mz), (way[0] * mx, way[1] * my, way[2] * mz)
+    return (
+        across * ax - p * field[0] * (1 - 2 * nx * nx),
+        across * ay - p * field[1] * (1 - 2 * ny * ny),
+        across * az - p * field[2] * (1 - 2 * nz * nz),
+    )
+
+
+@compiled
+def _vertical_bounce(way: Vector, normal: Vector, coefficients: Complexes) -> complex:
+    """What a face passes on from one vertical antenna to another."""
+    x, y, z = _field(UP, way)
+    field = _bounce((complex(x), complex(y), complex(z)), way, normal, coefficients)
+    return _received(field, _mirror(way, normal))
+
+
+@compiled
+def _received(field: Field, way: Vector) -> complex:
+    x, y, z = _field(UP, way)
+    return field[0] * x + field[1] * y + field[2] * z
 
 
 @compiled
@@ -321,7 +366,7 @@ def _scattered(
     out: Floats,
     n: int,
     link: _Link,
-    strength_m: NDArray[np.complex128],
+    strength_m: Complexes,
     to_tag: Doubles,
     to_receiver: Doubles,
 ) -> int:
@@ -415,6 +460,11 @@ def _field(polarisation: Vector, way: Vector) -> Vector:
 
 
 @compiled
+def _mirror(way: Vector, normal: Vector) -> Vector:
+    return _step(way, normal, -2 * _dot(way, normal))
+
+
+@compiled
 def _towards(start: Vector, end: Vector) -> Vector:
     x, y, z = _step(end, start, -1.0)
     scale = 1 / (math.sqrt(x * x + y * y + z * z) + 1e-12)
@@ -451,6 +501,11 @@ def _power(amplitude: complex) -> float:
 @compiled
 def _row(points: Doubles, i: int) -> Vector:
     return points[i, 0], points[i, 1], points[i, 2]
+
+
+@compiled
+def _part(points: Doubles, i: int, part: int) -> Vector:
+    return points[i, part, 0], points[i, part, 1], points[i, part, 2]
 
 
 @compiled

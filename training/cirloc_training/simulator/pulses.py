@@ -12,25 +12,45 @@ PULSE_STEPS = 512
 """The pulse is tabulated for this many fractions of a tap."""
 REACH = {"windowed": 4.5, "sinc": 16, "raised_cosine": 8, "tapered": 10, "gaussian": 3, "dw1000": 8}
 """How far each pulse is drawn to each side of its peak, in units of 1 / bandwidth."""
+RINGING_REACH = 8
+FIRST_PEAK_SHARE = 0.3
+"""Above any side lobe. A pulse that rings may have a later lobe that is higher than its first."""
 RIPPLES = 3
 """A filter's gain and phase have up to this many half waves over the band."""
 
 
 def pulse_table(scene: Scene) -> NDArray[np.float32]:
-    """[step, tap]: the pulse whose peak lies `step / PULSE_STEPS` after the middle tap."""
+    """[step, tap]: the pulse whose first peak lies `step / PULSE_STEPS` after the middle tap."""
     width = scene.bandwidth_hz / scene.radio.sample_rate_hz
-    reach = math.ceil(REACH[scene.hardware.pulse] / width)
+    hardware = scene.hardware
+    rings = RINGING_REACH if hardware.dc_block or hardware.ringing else 0
+    reach = math.ceil(max(REACH[hardware.pulse], rings) / width)
     taps = np.arange(-reach, reach + 2) - (np.arange(PULSE_STEPS)[:, None] + 0.5) / PULSE_STEPS
     # The last taps fade out, so that the pulse ends without a step.
     fade = np.cos(np.pi / 2 * taps / (reach + 1)) ** 2
-    if scene.hardware.pulse != "windowed":
+    if hardware.pulse != "windowed":
         fade = np.minimum(1, 4 * fade)
-    table: NDArray[np.float32] = (_shape(scene.hardware, width * taps) * fade).astype(np.float32)
-    return table
+    t = np.arange(-32, 32, 1 / 128)  # in units of 1 / bandwidth
+    shape = _through_analogue_parts(hardware, _shape(hardware, t), t[1] - t[0])
+    shape /= np.abs(shape).max()
+    first_peak = ((shape > FIRST_PEAK_SHARE) & (shape >= np.roll(shape, -1))).argmax()
+    pulse = np.interp(width * taps, t - t[first_peak], shape)
+    return np.asarray(pulse * fade, np.float32)
+
+
+def _through_analogue_parts(
+    hardware: Hardware, shape: NDArray[np.float64], step: float
+) -> NDArray[np.float64]:
+    """A pulse after two high-pass stages that block DC, and with the antenna's own echo."""
+    frequency = np.fft.rfftfreq(len(shape), step)
+    response = 1 + hardware.ringing * np.exp(-2j * np.pi * frequency * hardware.ringing_delay)
+    if hardware.dc_block:
+        response *= (1j * frequency / (1j * frequency + hardware.dc_block)) ** 2
+    return np.fft.irfft(np.fft.rfft(shape) * response)
 
 
 def _shape(hardware: Hardware, t: NDArray[np.floating]) -> NDArray[np.float64]:
-    """The pulse at `t` in units of 1 / bandwidth. Its peak is 1, at 0."""
+    """The pulse at `t` in units of 1 / bandwidth, of any height and at any time near 0."""
     rolloff = hardware.rolloff
     shape: NDArray[np.float64]
     match hardware.pulse:
@@ -38,7 +58,6 @@ def _shape(hardware: Hardware, t: NDArray[np.floating]) -> NDArray[np.float64]:
             shape = np.sinc(t)
         case "raised_cosine":  # 6 dB down at the band's edges
             shape = np.sinc(t) * (np.sinc(rolloff * t - 0.5) + np.sinc(rolloff * t + 0.5))
-            shape *= np.pi / 4
         case "tapered":  # the spectrum falls as a cosine to 1 - rolloff at the band's edges
             shape = np.sinc(t) + rolloff / (4 - 2 * rolloff) * (np.sinc(t - 1) + np.sinc(t + 1))
         case "gaussian":  # 6 dB down at the band's edges
@@ -48,9 +67,7 @@ def _shape(hardware: Hardware, t: NDArray[np.floating]) -> NDArray[np.float64]:
             order = 3 + round(3 * rolloff)
             poles = np.pi * np.exp(1j * np.pi * (2 * np.arange(order) + order + 1) / (2 * order))
             residues = 1 / np.polyval(np.polyder(np.poly(poles)), poles)
-            after = np.linspace(0, 12, 1201)
-            response = (np.exp(np.outer(after, poles)) @ residues).real
-            shape = np.interp(t, after - after[response.argmax()], response / response.max())
+            shape = (np.exp(np.outer(np.maximum(t, 0), poles)) @ residues).real
     return shape
 
 

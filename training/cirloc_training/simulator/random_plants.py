@@ -190,11 +190,9 @@ def _channel(random: Generator, size: Doubles, places: Doubles) -> Channel:
         roughness_m=_pick(random, (0.0, 0.6), (log_uniform(random, 0.001, 0.01), 0.4)),
         bounces=_pick(random, (3, 0.75), (4, 0.25)),
         scatter_points=round(log_uniform(random, 30, 150) * min(max(1, area_m2 / 3000), 3)),
-        scatter_m2=log_uniform(random, 0.01, 0.5) if low else log_uniform(random, 0.05, 4),
-        tail_db=_pick(
-            random, (None, 0.05 if low else 0.3), (random.uniform(-18, 2 * low - 2), 0.7)
-        ),
-        tail_decay_ns=random.uniform(8, 25) if low else log_uniform(random, 25, 150),
+        scatter_m2=log_uniform(random, 0.01, 0.5) if low else log_uniform(random, 0.1, 8),
+        tail_db=_pick(random, (None, 0.05 if low else 0.3), (random.uniform(-16, 2), 0.7)),
+        tail_decay_ns=random.uniform(8, 25) if low else log_uniform(random, 18, 130),
         people_share=max(0.0, random.uniform(-0.03, 0.15)),
         people_loss_db=random.uniform(5, 18),
         lost_share=log_uniform(random, 0.002, 0.05),
@@ -230,6 +228,8 @@ def _hardware(random: Generator, radio: Radio) -> Hardware:
         ("gaussian", 0.2 if uwb else 0.05),
         ("dw1000", 0.4 if uwb else 0.05),
     )
+    # Cheap UWB chips and their antennas distort a pulse far more than narrower radios do.
+    dc_block, ringing = random.uniform((0, -0.8), (0.2, 0.6)) * (1 if uwb else 0.4)
     # A short window spends a larger share of its taps before the trigger.
     lead_taps = round(random.uniform(2, max(4, min(0.3 * radio.taps, 40))))
     # A time alone is of use only where ticks are much finer than the pulse.
@@ -240,6 +240,11 @@ def _hardware(random: Generator, radio: Radio) -> Hardware:
         if pulse != "raised_cosine"
         else log_uniform(random, 0.1, 1),
         pulse_bandwidth_hz=min(max(bandwidth_hz, NARROWEST_SHARE * rate_hz), rate_hz),
+        dc_block=_pick(
+            random, (0.0, 0.65 if uwb else 0.94), (float(dc_block), 0.35 if uwb else 0.06)
+        ),
+        ringing=_pick(random, (0.0, 0.6 if uwb else 0.92), (float(ringing), 0.4 if uwb else 0.08)),
+        ringing_delay=random.uniform(1, 3),
         ripple_db=max(0.0, random.uniform(-0.3, 1.8)),
         ripple_deg=max(0.0, random.uniform(-2, 12)),
         gain_db=random.uniform(0, 4),

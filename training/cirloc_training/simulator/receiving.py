@@ -15,6 +15,7 @@ from cirloc_shared.recording import (
     Reference,
     write_recording,
 )
+from cirloc_shared.schema import require
 from cirloc_shared.site import MAX_TAPS
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.simulator.frontend import NOISE_COUNTS, TRIGGER_COUNTS, Frontend, counts
@@ -72,6 +73,9 @@ class Simulator:
     def chunks(self) -> Iterator[tuple[Measurements, Labels]]:
         """The bursts of the scene's track."""
         track, tracks = self.scene.track, Tracks(self.scene, self._seed)
+        end_s = START_S + tracks.at(np.array([track.bursts - 1]))[0].time_s[0]
+        problem = f"would last {end_s:.3g} s, longer than 63 bits of the radio's ticks"
+        require(end_s * self.site.radio.tick_rate_hz < 2**63, "track", problem)
         for start in range(0, track.bursts, self._step):
             labels, heading = tracks.at(np.arange(start, min(start + self._step, track.bursts)))
             assert labels.position is not None
@@ -115,7 +119,9 @@ class Simulator:
             np.zeros(shape, np.int64),
             np.zeros(shape, np.bool_),
         )
-        step = max(1, BATCH_LINKS // min(shape[1], USUAL_RECEIVERS))
+        known = (senders.tag >= 0) & (senders.tag <= self.scene.track.tags)
+        require(known.all(), "tag", f"must be from 0 to {self.scene.track.tags}")
+        step = min(self._step, BATCH_LINKS // min(shape[1], USUAL_RECEIVERS))
         for start in range(0, shape[0], step):
             part = slice(start, start + step)
             own = Senders(senders.tag[part], senders.heading[part], senders.time_s[part])

@@ -46,11 +46,12 @@ class Routes:
         speed = np.where(worn, min(WALKING_M_PER_S, track.speed_m_per_s), track.speed_m_per_s)
         self._turn_s = min(TURN_M / track.speed_m_per_s, 2.0)
         # Two knots make a leg and its stop, which together seldom take under 2 s.
-        knots = 2 * max(2, min(math.ceil(duration_s / 2), MAX_KNOTS // (2 * track.tags)))
+        knots = 2 * max(2, min(math.ceil(duration_s / 2) + 2, MAX_KNOTS // (2 * track.tags)))
         routes = np.zeros((track.tags, knots, 5))
         floors = _floors(scene)
         random = np.random.default_rng([seed, *b"routes"])
-        placed = _plan(routes, floors, footprints(scene), _heights(scene, worn), speed, random)
+        heights, end_s = _heights(scene, worn), duration_s + self._turn_s
+        placed = _plan(routes, end_s, floors, footprints(scene), heights, speed, random)
         require(placed, "track.area", NO_ROOM)
         self._lap_s = routes[:, -1, 0].copy()
         # The routes follow each other on one axis of time, so that one interpolation serves all.
@@ -65,7 +66,8 @@ class Routes:
         lap_s = self._lap_s[tag, None]
         when_s = self._begin_s[tag, None] + lap_s - np.abs(around_s % (2 * lap_s) - lap_s)
         x, y, z, heading = (np.interp(when_s, self._time_s, c).mean(axis=1) for c in self._columns)
-        return np.column_stack([x, y, z]), heading
+        going_back = time_s % (2 * lap_s[:, 0]) > lap_s[:, 0]
+        return np.column_stack([x, y, z]), heading + np.pi * going_back
 
 
 def _heights(scene: Scene, worn: NDArray[np.bool_]) -> Doubles:
@@ -98,13 +100,17 @@ def _floors(scene: Scene) -> Doubles:
 @njit(cache=True)
 def _plan(
     routes: Doubles,
+    end_s: float,
     floors: Doubles,
     boxes: Doubles,
     heights: Doubles,
     speed: Doubles,
     random: np.random.Generator,
 ) -> bool:
-    """Fill [tag, knot, 5] with time, x, y, z and heading. False if a tag finds no room."""
+    """Fill [tag, knot, 5] with time, x, y, z and heading. False if a tag finds no room.
+
+    From `end_s` on, and where it finds no way on, a tag stands still.
+    """
     for tag in range(len(routes)):
         route, lowest_m, lift_m = routes[tag], heights[tag, 0], heights[tag, 1] - heights[tag, 0]
         floor, x, y, z, found = floors[0], 0.0, 0.0, 0.0, False
@@ -122,7 +128,7 @@ def _plan(
         time_s, heading = 0.0, 2 * math.pi * random.random()
         for knot in range(0, len(route), 2):
             to_x, to_y, to_z, leg_s = x, y, z, STOP_S[0]
-            for attempt in range(LEG_TRIES):
+            for attempt in range(LEG_TRIES if time_s < end_s else 0):
                 # Prefer long legs and gentle turns, and give both up as the tries run out.
                 need = (attempt + 1) / LEG_TRIES
                 way = heading + math.pi * (2 * random.random() - 1) * min(1.0, 0.4 + 2 * need)

@@ -100,6 +100,9 @@ class Hardware:
     )
     rolloff: float = 0.5  # of a raised cosine or a taper
     pulse_bandwidth_hz: float | None = None  # where it is not what the site file says
+    dc_block: float = 0.0  # the corner of a high-pass, as a share of the bandwidth
+    ringing: float = 0.0  # the amplitude of the antenna's own echo
+    ringing_delay: float = 1.5  # in units of 1 / bandwidth
     ripple_db: float = 0.0  # the deviation of a receiver's filter over the band
     ripple_deg: float = 0.0  # and of its phase, which makes the group delay uneven
     gain_db: float = 0.0  # the deviation between receivers
@@ -112,6 +115,9 @@ class Hardware:
     def __post_init__(self) -> None:
         require_within(self, 0, 1, "rolloff", "time_only_share")
         require_within(self, 0, 10, "ripple_db", "gain_db")
+        require_within(self, 0, 0.3, "dc_block")
+        require_within(self, -0.8, 0.8, "ringing")
+        require_within(self, 0.5, 4, "ringing_delay")
         require_within(self, 0, 60, "ripple_deg")
         require_within(self, 0, 10_000, "jitter_ps")
         require_within(self, 0.01, 1, "trigger_share")
