@@ -1,4 +1,5 @@
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from cirloc_shared.recording import Recording
 from cirloc_shared.site import Radio, Receiver, read_site
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import arrivals_m, ranges_m
-from cirloc_training.simulator import Channel, Scene, Simulator, Track
+from cirloc_training.simulator import Channel, Scene, Simulator, Track, random_plant, read_scene
 from cirloc_training.simulator.tracks import Tracks
 
 UWB = Radio(998.4e6, 63.8976e9, 366, 40, 4e9, 499.2e6)
@@ -23,6 +24,7 @@ EMPTY = Scene(
     channel=Channel(lost_share=0),
 )
 TAG = np.array([[14.0, 10.0, 2.0]])
+FULL = "[[obstacles]]\ncorners = [[0, 0, 0], [40, 25, 2]]\n[track]\n"
 
 
 def run(*words):
@@ -99,6 +101,16 @@ def test_command_simulates_the_users_hall_and_writes_its_site_file(tmp_path):
         ("size = [1, 2, 3]", "did you mean size_m"),
         ("[track]\nheight_m = 9", "track.height_m: 9 to 9 m is not between"),
         ("[track]\narea = [[1, 1], [50, 9]]", "track.area: (50.0, 9.0, 0.0) is outside"),
+        ("[faults]\nbits = 1", "faults.bits: must be from 3 to 16"),
+        ("[hardware]\nlead_taps = 60", "hardware.lead_taps: must be under radio.taps"),
+        ('[hardware]\npulse = "square"', "hardware.pulse: expected 'windowed' or"),
+        (FULL + 'kind = "roam"', "track.area: the obstacles leave the tags no room"),
+        (FULL + 'kind = "trolley"', "track.area: the obstacles leave the tags no room"),
+        (
+            "[radio]\nsample_rate_hz = 1e8\ntick_rate_hz = 1e13\ntaps = 8\n"
+            "[track]\nrate_hz = 0.01\ntags = 1",
+            "track: would last 3e+06 s",
+        ),
         ("[track]\nbursts = 0", "track.bursts: 0 is not from 1"),
         ("[[obstacles]]\ncorners = [[1, 2, 0], [1, 3, 2]]", "obstacles[0].corners"),
         ("".join(f'[[receivers]]\nname = "{n}"\n' for n in "abc"), "receivers[0].position"),
@@ -110,3 +122,46 @@ def test_mistake_is_reported_with_its_key(tmp_path, text, message):
     assert result.exit_code == 1
     assert message in result.output
     assert not (tmp_path / "out.h5").exists()
+
+
+def test_the_plants_recordings_are_of_one_site(tmp_path):
+    days = {
+        "traffic": ["--unlabelled", "--site-out", tmp_path / "site.toml"],
+        "survey": ["--survey"],
+        "later": ["--rearranged", "--seed", 1],
+    }
+    for name, words in days.items():
+        assert run("--plant", "--bursts", 60, "--out", tmp_path / name, *words).exit_code == 0
+    site = read_site(tmp_path / "site.toml")
+    assert site.z_range_m == (0, 9)
+    with Recording(tmp_path / "traffic") as traffic:
+        assert (traffic.site, traffic.labels.position) == (site, None)
+        assert len(set(traffic.labels.tag)) == 12
+    with Recording(tmp_path / "survey", site) as survey:
+        assert survey.truth()[:, 2] == pytest.approx(1.2, abs=0.15)
+    with Recording(tmp_path / "later") as later:
+        assert later.site.receivers == site.receivers
+        assert later.site.obstacles != site.obstacles
+
+
+def test_a_random_site_takes_the_options(tmp_path):
+    words = ("--bursts", 24, "--taps", 8, "--out", tmp_path / "out.h5")
+    assert "only one of" in run("--random-site", 0, "--plant", *words).output
+    assert run("--random-site", 0, *words).exit_code == 0
+    with Recording(tmp_path / "out.h5") as recording:
+        assert recording.site.receivers == random_plant(0).receivers
+        assert recording.site.radio.taps == 8
+        assert recording.labels.time_s[12] == pytest.approx(0.1)
+
+
+def test_the_manuals_hall_file_has_every_key_with_its_default(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "simulate.md").read_text(encoding="utf-8")
+    text = manual.split("```toml")[1].split("```")[0]
+    (tmp_path / "hall.toml").write_text(text, encoding="utf-8")
+    scene, default = read_scene(tmp_path / "hall.toml"), Scene()
+    assert np.allclose(scene.area, default.area)
+    assert replace(scene.track, area=None) == default.track
+    for name in "radio", "channel", "antennas", "hardware", "faults":
+        assert getattr(scene, name) == getattr(default, name)
+    for table in scene.channel, scene.antennas, scene.hardware, scene.faults, scene.track:
+        assert all(f"{field.name} = " in text for field in fields(table))

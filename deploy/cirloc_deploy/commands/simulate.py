@@ -64,7 +64,10 @@ def command(
     if hall:
         scene = simulator.read_scene(hall)
     elif random_site is not None:
-        scene = simulator.random_plant(random_site)
+        radio = simulator.random_plant(random_site).radio
+        # Its trigger must fit the window that is asked for.
+        radio = radio if taps is None else replace(radio, taps=taps)
+        scene = simulator.random_plant(random_site, radio=radio)
         traffic = simulator.default_plant().track
         # Its own tags blink too seldom to be tracked.
         busy = replace(
