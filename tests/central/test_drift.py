@@ -8,16 +8,18 @@ from cirloc_central.locating.misfit import Misfit
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.locate import Chain
-from cirloc_training.simulator import Obstacle, Simulator
+from cirloc_training.simulator import Channel, Obstacle, Simulator
 from tests.support import SCENE
 
 PLACES = np.array([tag.position for tag in SCENE.site.reference_tags])
 IDS = np.array([tag.id for tag in SCENE.site.reference_tags], np.uint32)
+STRONG = replace(SCENE, channel=Channel(snr_db=54))
+"""Racks hide the reference tags from receiver 3. In SCENE, its times scatter by over a metre."""
 
 
 class Site:
-    def __init__(self, bundle):
-        self.chain, self.radio = Chain(Bundle.read(bundle)), Simulator(SCENE, 5)
+    def __init__(self, bundle, scene=STRONG):
+        self.chain, self.radio = Chain(Bundle.read(bundle)), Simulator(scene, 5)
         self.drift, self.places = Drift(self.chain.manifest), PLACES.copy()
 
     def run(self, updates):
@@ -33,7 +35,8 @@ def site(bundle):
     return Site(bundle)
 
 
-def test_noise_alone_changes_nothing(site):
+def test_noise_alone_changes_nothing(bundle):
+    site = Site(bundle, SCENE)
     assert site.run(40) == set()
     assert not site.drift.drift_m.any()
 

@@ -88,7 +88,7 @@ class Renderer:
     ) -> NDArray[np.complex64]:
         """[link, length] without noise, with the direct path's peak at `direct_tap`.
 
-        All arrays are by link, `senders` too. `echo` scales all paths but the direct one.
+        All arrays are by link, `senders` too. `echo` scales all echoes.
         """
         signal = np.zeros((len(receiver), 2, length), np.float32)
         _render(
@@ -148,7 +148,9 @@ def _render(
     for link in range(len(total)):
         paths, own, theirs = table[link], tag_pattern[link], receiver_pattern[link]
         cosine, sine = math.cos(heading[link]), math.sin(heading[link])
-        for i in range(total[link] if echo else 1):
+        for i in range(total[link]):
+            # An edge wave within a wavelength is no echo: it is the soft rim of a shadow.
+            scale = echo if paths[i, LENGTH] - paths[0, LENGTH] > constants.wavelength_m else 1.0
             x, y, z = paths[i, DEPARTURE], paths[i, DEPARTURE + 1], paths[i, DEPARTURE + 2]
             ahead, left = cosine * x + sine * y, cosine * y - sine * x
             nepers, phase = _pattern(own, ahead, left, np.float64(z))
@@ -169,7 +171,7 @@ def _render(
             angle = np.float32(phase + more[1] - 2 * math.pi * (turns - math.floor(turns)))
             weight = complex(paths[i, REAL], paths[i, IMAGINARY]) * gain[link]
             weight *= complex(math.cos(angle), math.sin(angle))
-            weight *= math.exp(np.float32(nepers)) * (echo if i else 1.0)
+            weight *= math.exp(np.float32(nepers)) * scale
             real, imaginary = np.float32(weight.real), np.float32(weight.imag)
             for k in range(width):  # unsigned indices let this loop run in SIMD
                 signal[link, 0, np.uint64(tap + k)] += real * pulse[step, k]
