@@ -80,7 +80,10 @@ def replaying(local, client, recording, seconds, fpgas=None, **options):
 def metrics(outcome, truth):
     got = outcome.positions
     return score(
-        Fixes(got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8)), truth
+        Fixes.without_links(
+            got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8)
+        ),
+        truth,
     )
 
 

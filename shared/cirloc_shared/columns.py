@@ -141,6 +141,32 @@ LOCATED, TOO_FEW, UNLIKE_SURVEY, HOPELESS_GEOMETRY = range(len(REFUSALS))
 
 
 @dataclass(frozen=True, slots=True)
+class LinkFits(Columns):
+    """How each link of a burst fits its position. An empty slot has the weight 0.
+
+    To first order, a link says that a tag `move` away from the position has
+
+        residual_m = slope . move + an offset that the burst's links share + the link's own error
+
+    That error follows `cirloc_shared.link_error`, with the scales `early_m` and `late_m`.
+    """
+
+    receiver: NDArray[np.int16]  # [burst, slot], an index into the site's receivers
+    slope: NDArray[np.float32]  # [burst, slot, 3]
+    residual_m: NDArray[np.float32]  # [burst, slot]
+    early_m: NDArray[np.float32]  # [burst, slot]
+    late_m: NDArray[np.float32]  # [burst, slot]
+    weight: NDArray[np.float32]  # [burst, slot], in 1 / m^2: its say in the position
+
+    @classmethod
+    def none(cls, bursts: int) -> "LinkFits":
+        """For a method that says nothing of its links."""
+        empty = np.empty((bursts, 0), np.float32)
+        slope = np.empty((bursts, 0, 3), np.float32)
+        return cls(np.empty((bursts, 0), np.int16), slope, empty, empty, empty, empty)
+
+
+@dataclass(frozen=True, slots=True)
 class Fixes(Columns):
     """Where each burst came from, or why that cannot be said."""
 
@@ -149,6 +175,17 @@ class Fixes(Columns):
     # [burst], holds the true z 95% of the time; 0 where z is known or assumed, NaN if unbounded
     z_radius_m: NDArray[np.float32]
     refusal: NDArray[np.uint8]  # [burst], an index into REFUSALS
+    links: LinkFits  # one head always gives the same number of slots
+
+    @classmethod
+    def without_links(
+        cls,
+        position: NDArray[np.float32],
+        radius_m: NDArray[np.float32],
+        z_radius_m: NDArray[np.float32],
+        refusal: NDArray[np.uint8],
+    ) -> "Fixes":
+        return cls(position, radius_m, z_radius_m, refusal, LinkFits.none(len(position)))
 
     @property
     def located(self) -> NDArray[np.bool_]:

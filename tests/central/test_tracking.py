@@ -10,7 +10,7 @@ SIGMA_M = 0.1
 def follow(tag, time_s, truth, call_size):
     seen = (truth + np.random.default_rng(0).normal(0, SIGMA_M, truth.shape)).astype(np.float32)
     radius, zeros = np.full(len(tag), SIGMA_M * RADIUS_SIGMAS, np.float32), np.zeros(len(tag))
-    fixes, tracker = Fixes(seen, radius, zeros, zeros), Tracker(MANIFEST)
+    fixes, tracker = Fixes.without_links(seen, radius, zeros, zeros), Tracker(MANIFEST)
     calls = [slice(start, start + call_size) for start in range(0, len(tag), call_size)]
     tracks = Tracks.concatenate(
         [tracker(tag[s].astype(np.uint32), time_s[s], fixes[s]) for s in calls]

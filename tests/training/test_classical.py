@@ -14,7 +14,7 @@ RECEIVERS = Scene(receiver_count=7).site.positions
 
 def fixes_at(position, radius_m=1.0):
     count = len(position)
-    return Fixes(
+    return Fixes.without_links(
         np.float32(position),
         np.full(count, radius_m, np.float32),
         np.zeros(count, np.float32),

@@ -133,7 +133,9 @@ def test_the_vertical_bound_is_scored_only_where_there_is_one():
     truth = np.zeros((6, 3))
     position = np.float32([[0, 0, z] for z in (0.5, -2, 1, 3, 1, np.nan)])
     z_radius_m, refusal = np.float32([1, 1, 4, 0, np.nan, np.nan]), np.uint8([0, 0, 0, 0, 0, 1])
-    metrics = score(Fixes(position, np.ones(6, np.float32), z_radius_m, refusal), truth)
+    metrics = score(
+        Fixes.without_links(position, np.ones(6, np.float32), z_radius_m, refusal), truth
+    )
     assert (metrics.z_mae_m, metrics.z_radius_m, metrics.z_radius_coverage) == (1.5, 1, 2 / 3)
 
 

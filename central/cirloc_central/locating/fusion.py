@@ -43,7 +43,9 @@ def judged(
     trusted = radius_m <= (manifest.max_radius_m or np.inf)
     trusted &= np.isfinite(position.sum(axis=1))
     refusal = np.where(trusted, LOCATED, UNLIKE_SURVEY).astype(np.uint8)
-    return Fixes(position, radius_m, unbounded_z(manifest.height_m, len(position)), refusal)
+    return Fixes.without_links(
+        position, radius_m, unbounded_z(manifest.height_m, len(position)), refusal
+    )
 
 
 def unbounded_z(height_m: float | None, bursts: int) -> NDArray[np.float32]:

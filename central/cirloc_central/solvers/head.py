@@ -27,4 +27,6 @@ class SolverHead:
         heard_m = np.where(bursts.heard, range_m, np.nan)
         found = self._solve(self._receivers, heard_m, self._height_m)
         position, radius_m = found.position.astype(np.float32), found.radius_m.astype(np.float32)
-        return Fixes(position, radius_m, unbounded_z(self._height_m, len(bursts)), found.refusal)
+        return Fixes.without_links(
+            position, radius_m, unbounded_z(self._height_m, len(bursts)), found.refusal
+        )

@@ -81,7 +81,9 @@ def demo(
             with closing(fpgas), Collector(client.subscribe()) as collector:
                 outcome = run_trial(local.site, fpgas, takes, collector)
     got = outcome.positions
-    fixes = Fixes(got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8))
+    fixes = Fixes.without_links(
+        got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8)
+    )
     errors = score(fixes, truth[outcome.row[outcome.burst]])
     latency_ms = float(np.median(outcome.latency_s)) * 1e3 if len(got) else None
     figures = (errors.mae_m, errors.cep_m, errors.ce95_m, latency_ms)

@@ -62,7 +62,9 @@ def levenberg_marquardt(range_m: Matrix, receivers: Matrix, height_m: float | No
     position[refusal != LOCATED] = np.nan
     no_radius = np.full(len(position), np.nan, np.float32)
     z_radius_m = unbounded_z(height_m, len(position))
-    return Fixes(position.astype(np.float32), no_radius, z_radius_m, refusal.astype(np.uint8))
+    return Fixes.without_links(
+        position.astype(np.float32), no_radius, z_radius_m, refusal.astype(np.uint8)
+    )
 
 
 def _best_fit(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Matrix:

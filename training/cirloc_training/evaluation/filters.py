@@ -64,7 +64,7 @@ def kalman_filter(
     dims = 3 if height_m is None else 2
     usable = np.isfinite(range_m).sum(axis=1) > dims
     position = np.full((len(range_m), 3), np.nan, np.float32)
-    fixes = Fixes(
+    fixes = Fixes.without_links(
         position,
         position[:, 0].copy(),
         unbounded_z(height_m, len(position)),
