@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATOR := grpcio-tools==1.76.0  # the floors of grpcio and protobuf in setup.cfg follow from it
 
-.PHONY: demo test lint protos soak fuzz constraints
+.PHONY: demo test lint protos soak seeds fuzz constraints
 
 demo: .venv/installed
 	$(BIN)/cirloc demo
@@ -18,6 +18,9 @@ lint: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/pytest tests/faults/soak.py -s
+
+seeds: .venv/installed
+	$(BIN)/python -m tests.virtual $(ARGS)
 
 fuzz: .venv/installed
 	FUZZ_INPUTS=1000000 $(BIN)/pytest tests/shared/test_fuzz.py --timeout 0

@@ -50,6 +50,7 @@ def positions(tags, first=0, late=False, at=None):
         np.tile(np.float32([3, 4, 0]), (count, 1)),
         np.tile([True, False, True], (count, 1)),
         np.full(count, late),
+        np.zeros(count, bool),
     )
 
 

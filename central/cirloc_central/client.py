@@ -14,7 +14,7 @@ from typing import Any, Self
 import grpc
 
 from cirloc_central import position_batches
-from cirloc_central.joining.burst_log import BurstLog
+from cirloc_central.joining.burst_log import BurstIds, BurstLog
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
 from cirloc_shared import channels, schema, wire
@@ -24,7 +24,7 @@ from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import Point
 from cirloc_shared.status import ServerStatus
-from cirloc_shared.timebase import GATE_S, RadioClock, TimeBase, unwrap
+from cirloc_shared.timebase import TimeBase
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,9 @@ class Position:
     receivers: tuple[str, ...]
     z_assumed: bool
     late: bool
+    z_radius_m: float  # holds the true z 95% of the time; 0 if z is assumed, NaN with no bound
+    tracked_radius_m: float  # NaN from a server of release 0.1.0
+    time_in_doubt: bool  # the radio's clock has just stepped, so `utc_ns` may be off
 
 
 class Client:
@@ -56,10 +59,15 @@ class Client:
         self.servers = [Address.parse(str(server)) for server in servers or [DEFAULT_SERVER]]
         self._security = channels.Security(Path(tls) if tls else None, insecure)
 
-    def subscribe(self, tags: Sequence[int | str] = (), late: bool = False) -> "Subscription":
-        """Positions of `tags` (ids or names; all by default), with an outage's too if `late`."""
+    def subscribe(
+        self, tags: Sequence[int | str] = (), late: bool = False, keep_repeats: bool = False
+    ) -> "Subscription":
+        """Positions of `tags` (ids or names; all by default), with an outage's too if `late`.
+
+        With `keep_repeats`, it gives just what the servers send, also a burst that came before.
+        """
         request = pb.Subscription(tags=map(str, tags), late=late)
-        return Subscription(self.servers, self._security, request)
+        return Subscription(self.servers, self._security, request, keep_repeats)
 
     def status(self) -> list[ServerStatus]:
         """One for each server."""
@@ -69,11 +77,27 @@ class Client:
         ]
 
     def upgrade(self, bundle: Bundle) -> Iterator[pb.Changeover]:
-        """Change each server over in turn. One that fails stays as it is, and ends the round."""
-        return self._call(AdminStub, "Upgrade", wire.pack_bundle(bundle), UPGRADE_S)
+        """Change each server over in turn, at once; the result only says what was done.
+
+        One that fails stays as it is, and ends the round with an error.
+        """
+        return self._change("Upgrade", wire.pack_bundle(bundle))
 
     def rollback(self) -> Iterator[pb.Changeover]:
-        return self._call(AdminStub, "Rollback", pb.Empty(), UPGRADE_S)
+        """Undo each server's last upgrade. Doing so again changes nothing."""
+        return self._change("Rollback", pb.Empty())
+
+    def _change(self, method: str, request: Any) -> Iterator[pb.Changeover]:
+        changes: list[pb.Changeover] = []
+        try:
+            for change in self._call(AdminStub, method, request, UPGRADE_S):
+                changes.append(change)
+        except CirlocError as error:
+            if not changes:
+                raise
+            done = ", ".join(map(str, self.servers[: len(changes)]))
+            raise CirlocError(f"{error}; {done} had already gone to the other bundle") from error
+        return iter(changes)
 
     def _call(self, stub: Any, method: str, request: Any, timeout_s: float) -> Iterator[Any]:
         for address in self.servers:
@@ -97,15 +121,20 @@ class Subscription:
     """Merges the shards, drops repeats, and reconnects by itself. It is live once it is made."""
 
     def __init__(
-        self, servers: Sequence[Address], security: channels.Security, request: pb.Subscription
+        self,
+        servers: Sequence[Address],
+        security: channels.Security,
+        request: pb.Subscription,
+        keep_repeats: bool,
     ) -> None:
+        self._keep_repeats = keep_repeats
         self.gaps = 0  # streams that broke: what was published until they were back is missing
         self.missed = 0  # positions that a server skipped because we were too slow
-        self.repeats = 0
+        self.repeats = 0  # bursts that came again, from another server or run
         self._channels = [channels.open_channel(address, security) for address in servers]
         self._queue = queue.Queue[tuple[pb.PositionBatch, pb.Legend] | CirlocError | None](64)
         self._closed = threading.Event()
-        self._seen: tuple[BurstLog, RadioClock] | None = None
+        self._seen: BurstLog | None = None
         outcomes = queue.Queue[CirlocError | None]()
         for address, channel in zip(servers, self._channels, strict=True):
             arguments = (address, LocationsStub(channel), request, outcomes)
@@ -131,10 +160,22 @@ class Subscription:
         for batch, legend in self.batches():
             names, receivers = dict(legend.tag_names), list(legend.receivers)
             rows = zip(*(getattr(batch, key).tolist() for key in batch.names()), strict=True)
-            for tag, utc_ns, _, at, radius, _, track, _, speed, used, late in rows:
-                points = (tuple(at), radius, tuple(track), tuple(speed))
-                heard = tuple(compress(receivers, used))
-                yield Position(tag, names.get(tag), utc_ns, *points, heard, legend.z_assumed, late)
+            for tag, utc_ns, _, at, radius_m, z_m, track, track_m, speed, used, late, doubt in rows:
+                yield Position(
+                    tag,
+                    names.get(tag),
+                    utc_ns,
+                    tuple(at),
+                    radius_m,
+                    tuple(track),
+                    tuple(speed),
+                    tuple(compress(receivers, used)),
+                    z_assumed=z_m == 0,
+                    late=late,
+                    z_radius_m=z_m,
+                    tracked_radius_m=track_m,
+                    time_in_doubt=doubt,
+                )
 
     def batches(self) -> Iterator[tuple[Positions, pb.Legend]]:
         """Positions as arrays, which keeps up with any rate, and what their `used` refers to."""
@@ -150,24 +191,18 @@ class Subscription:
                 continue
             batch, legend = item
             self.missed += batch.missed
-            positions = self._fresh(position_batches.unpack(batch, len(legend.receivers)), legend)
+            positions = self._fresh(position_batches.unpack(batch, legend), legend)
             if len(positions):
                 yield positions, legend
 
     def _fresh(self, positions: Positions, legend: pb.Legend) -> Positions:
-        counter, utc_ns = int(positions.counter[-1]), int(positions.utc_ns[-1])
-        base = TimeBase(0, legend.counter_bits, legend.counter_rate_hz, 1)
-        seen, clock = self._seen or (
-            BurstLog(base.ticks(GATE_S)),
-            RadioClock(base, counter, utc_ns),
-        )
-        ticks = clock.unwrap(counter, utc_ns)
-        self._seen = seen, RadioClock(base, ticks, utc_ns)
-        times = unwrap(positions.counter, ticks, base.bits)
-        fresh = ~seen.holds(positions.tag, times)
-        seen.add(positions.tag[fresh], times[fresh])
+        if self._seen is None:
+            self._seen = BurstLog(TimeBase(0, legend.counter_bits, legend.counter_rate_hz, 1))
+        ids = BurstIds(positions.tag, positions.counter, positions.utc_ns)
+        fresh = ~self._seen.holds(ids)
+        self._seen.add(ids[fresh])
         self.repeats += len(fresh) - int(fresh.sum())
-        return positions if fresh.all() else positions[fresh]
+        return positions if self._keep_repeats or fresh.all() else positions[fresh]
 
     def _follow(
         self,

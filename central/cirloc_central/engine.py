@@ -1,173 +1,218 @@
-"""From the agents' batches to positions, with every record accounted for. It does no I/O."""
+"""The whole server but its I/O: from the agents' messages to answers and positions."""
 
-from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cirloc_central.joining.burst_log import BurstLog
-from cirloc_central.joining.join import FAR, Joined
-from cirloc_central.joining.progress import BacklogProgress, Mark, Progress
+from cirloc_central.joining.assembler import Assembler, Fused, Sender
+from cirloc_central.joining.memory import Memory, Recalled
+from cirloc_central.joining.receipts import Stored
+from cirloc_central.joining.timeline import Timeline
 from cirloc_central.locating.pipeline import Pipeline
+from cirloc_central.session import Session
 from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared import wire
+from cirloc_shared.budget import Budget
 from cirloc_shared.bundle import Bundle
-from cirloc_shared.columns import Fixes, Positions, Tracks
-from cirloc_shared.status import Books
-from cirloc_shared.timebase import GATE_S, RadioClock, TimeBase, unwrap
-from cirloc_shared.wire import Unpacker
+from cirloc_shared.columns import Positions, Tracks
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.timebase import TimeBase
 
-MAX_WAITING_BYTES = 32 << 20
-MAX_AGE_US = 10**13
-
-Stored = tuple[NDArray[np.uint32], NDArray[np.int64], NDArray[np.int64]]
-"""The tag, counter and UTC of bursts that an earlier run has fused."""
-
-
-class Sender(NamedTuple):
-    """Where one stream comes from. After a failover, a server may hold several shards."""
-
-    receiver: str
-    shard: int
+NOTICE_NS = 400_000_000
+"""The agents hear of a change of encoders so long before its time."""
+CHANGEOVER_NS = 2_000_000_000
+"""By then, every connected agent has made the change."""
+RETIRE_NS = 120_000_000_000
+"""Replaced encoders keep their head for so long, for the backlogs that are still to come."""
+MOST_REPLACED = 3
+SILENT_NS = 2_000_000_000
 
 
 class Engine:
-    """Times called `_ns` are readings of one monotonic clock, except for `utc_ns`."""
+    """Times called `_ns` are readings of one monotonic clock, except for `utc_ns`.
 
-    def __init__(self, pipeline: Pipeline, deadline_ns: int, stored: Stored | None = None) -> None:
+    `recalled` has times on that clock.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        deadline_ns: int,
+        now_ns: int,
+        recalled: Recalled | None = None,
+        budget: Budget | None = None,
+    ) -> None:
         self.current = pipeline
-        self.pipelines = {pipeline.bundle.encoder_id: pipeline}  # two during a changeover
-        self.base = TimeBase.of(pipeline.bundle.manifest.site.radio)
-        self.clock: RadioClock | None = None
-        self.progress = defaultdict[int, Progress](lambda: Progress(self.base, deadline_ns))
-        self._backlog_progress = defaultdict[int, BacklogProgress](BacklogProgress)  # by shard
-        self.received = Counter[str]()  # records, by receiver
-        self.positions = self.late_positions = 0
-        self.latencies_ns: deque[NDArray[np.int64]] = deque(maxlen=250)
-        self._deadline_ns, self._stored = deadline_ns, stored
-        self._fused, self._dropped = 0, Counter[str]()
-        self._log = BurstLog(self.base.ticks(GATE_S))
+        self.sessions: dict[Sender, Session] = {}
+        self.late_positions = 0
+        self._pipelines = {pipeline.bundle.encoder_id: pipeline}
+        self._replaced_ns: dict[str, int] = {}  # by encoder id, the earliest first
+        self._base = TimeBase.of(pipeline.bundle.manifest.site.radio)
+        self._timeline, memory = Timeline(self._base), Memory(self._base, now_ns, recalled)
+        self.assembler = Assembler(
+            self._timeline, self._pipelines, memory, deadline_ns, budget or Budget()
+        )
 
-    def connect(self, sender: Sender, has_backlog: bool, now_ns: int) -> None:
-        self.progress[sender.shard].marks[sender.receiver] = Mark()
-        self._backlog_progress[sender.shard].connect(sender.receiver, has_backlog, now_ns)
+    def connect(self, hello: pb.Hello, now_ns: int) -> Session:
+        """Begin a session, or raise the reason why there can be none."""
+        self._check(hello)
+        if old := self.sessions.get(Sender(hello.receiver, hello.shard)):
+            old.end("")  # the agent has given it up
+        turn = self.current.index[hello.receiver]
+        session = Session(hello, self.assembler, self._timeline, turn, now_ns)
+        self.sessions[session.sender] = session
+        if session.encoder_id == self.current.bundle.encoder_id:
+            session.send_ack()
+        self._update_encoder(session, now_ns)
+        return session
 
-    def disconnect(self, sender: Sender, now_ns: int) -> None:
-        del self.progress[sender.shard].marks[sender.receiver]
-        self._backlog_progress[sender.shard].disconnect(sender.receiver, now_ns)
+    def disconnect(self, session: Session) -> bool:
+        """Say whether the agent is gone, and not just on a newer session."""
+        session.end("")
+        if gone := self.sessions.get(session.sender) is session:
+            del self.sessions[session.sender]
+            self.assembler.disconnect(session.sender)
+        return gone
 
-    def add(self, sender: Sender, batch: pb.Batch, unpacker: Unpacker, now_ns: int) -> None:
-        receiver, shard = sender
-        pipeline = self.pipelines.get(batch.encoder_id)
-        if pipeline and receiver not in pipeline.index:
-            pipeline = None
-        read_ns, backlog = now_ns - min(batch.age_us, MAX_AGE_US) * 1000, batch.backlog
-        self.clock = self.clock or RadioClock(self.base, batch.watermark & self.base.mask, read_ns)
-        watermark = self.clock.unwrap(batch.watermark, read_ns)
-        base = unwrap(batch.base, watermark, self.base.bits)
-        records = unpacker.unpack(batch, base, pipeline.bundle.manifest if pipeline else None)
-        self.received[receiver] += len(records)
-        mark = watermark if backlog else None
-        self._backlog_progress[shard].report(receiver, mark, batch.has_backlog, now_ns)
-        if pipeline is None:
-            self._dropped["retired encoder"] += len(records)
+    def receive(self, session: Session, message: pb.Up, now_ns: int) -> bool:
+        """Say whether the message was a batch, so that a round may be due."""
+        kind = message.WhichOneof("kind") if session.ended is None else None
+        if kind == "batch":
+            pipeline = self._pipelines.get(message.batch.encoder_id)
+            session.add(message.batch, pipeline.bundle.manifest if pipeline else None, now_ns)
+        elif kind == "ping":
+            session.answer_ping(message.ping, now_ns)
+        elif kind == "health":
+            session.note_health(message.health, now_ns)
+        elif kind == "verdict" and session.verdict is None:
+            session.verdict = message.verdict.problem[:500]
+            self._update_encoder(session, now_ns)
+        return kind == "batch"
+
+    def step(self, clock: Callable[[], int], to_utc_ns: int) -> Iterator[tuple[Positions, Bundle]]:
+        """Fuse what is ready. Each part is all live or all late. UTC is `clock() + to_utc_ns`."""
+        for encoder_id, fused in self.assembler.step(clock):
+            pipeline, late = self._pipelines[encoder_id], fused.late
+            for part in [fused[late], fused[~late]] if late.any() else [fused]:
+                if len(part):
+                    yield self._positions(pipeline, part, to_utc_ns), pipeline.bundle
+        for sender in self.assembler.release_backlogs():
+            self.sessions[sender].send_ack()
+
+    def acknowledge(self, stored: Stored | None, to_utc_ns: int) -> None:
+        """Call it a few times a second. `stored` is None if there is no history."""
+        if stored:
+            stored = Stored(stored.handled, stored.lost_ns - to_utc_ns)
+        for session in self.sessions.values():
+            if session.owes_ack:  # the agent has been too quiet to be answered in passing
+                session.send_ack()
+        for sender in self.assembler.settle(stored):
+            self.sessions[sender].owes_ack = True
+
+    def tidy(self, now_ns: int) -> None:
+        """End what has timed out. Call it about twice a second."""
+        changed_ns = max(self._replaced_ns.values(), default=0)
+        for session in list(self.sessions.values()):
+            session.check_answer(now_ns)
+            if session.receiver not in self.current.index and now_ns > changed_ns + CHANGEOVER_NS:
+                session.end("the receiver is not in the new bundle")
+        for encoder_id, replaced_ns in list(self._replaced_ns.items()):
+            if now_ns > replaced_ns + RETIRE_NS or len(self._replaced_ns) > MOST_REPLACED:
+                self.assembler.retire(encoder_id)
+                del self._pipelines[encoder_id], self._replaced_ns[encoder_id]
+            else:
+                self._pipelines[encoder_id].update(0.0, now_ns * 1e-9)
+
+    def propose(self, bundle: Bundle, now_ns: int) -> list[Session]:
+        """Have the agents test their encoders of `bundle`: the sessions whose verdicts count."""
+        asked = [
+            session
+            for session in self.sessions.values()
+            if session.encoder_id != bundle.encoder_id
+            and session.receiver in bundle.manifest.site.names
+            and session.verdict is not None  # one that is still being greeted is asked afterwards
+        ]
+        for session in asked:
+            session.offer(bundle, now_ns)
+        return asked
+
+    def use(self, pipeline: Pipeline, now_ns: int) -> None:
+        """Change over. The agents that have accepted the new encoders switch together."""
+        self.keep_for_backlogs(self.current, now_ns)
+        self.current = self._pipelines[pipeline.bundle.encoder_id] = pipeline
+        self._replaced_ns.pop(pipeline.bundle.encoder_id, None)
+        clock = self._timeline.radio_clock(now_ns + NOTICE_NS)
+        for session in list(self.sessions.values()):
+            self._update_encoder(session, now_ns, clock.ticks & self._base.mask if clock else None)
+
+    def keep_for_backlogs(self, pipeline: Pipeline, now_ns: int) -> None:
+        """Fuse the records of encoders that have been replaced, for a while."""
+        self._pipelines[pipeline.bundle.encoder_id] = pipeline
+        self._replaced_ns[pipeline.bundle.encoder_id] = now_ns
+
+    def state(self, session: Session, now_ns: int) -> str:
+        """The `ReceiverStatus.state` of a receiver that has an agent."""
+        name, progress = session.receiver, self.assembler.progress[session.sender.shard]
+        if session.encoder_id != self.current.bundle.encoder_id:
+            return "wrong encoder"
+        if progress.heard_ns(name) < now_ns - SILENT_NS:
+            return "silent"
+        if self._timeline.is_wild(name):
+            return "wild clock"
+        return "left out" if self.current.drift.left_out[self.current.index[name]] else "ok"
+
+    def _check(self, hello: pb.Hello) -> None:
+        bundle, name = self.current.bundle, hello.receiver
+        if hello.protocol != wire.PROTOCOL:
+            raise CirlocError(
+                f"the agent speaks protocol {hello.protocol}, and the server {wire.PROTOCOL}"
+            )
+        if name not in self.current.index:
+            raise CirlocError(f"the server's bundle has no receiver {name[:64]!r}")
+        latents = (bundle.manifest.latents, bundle.manifest.latent_type)
+        if hello.encoder_id == bundle.encoder_id and (hello.latents, hello.latent_type) != latents:
+            raise CirlocError("the agent's latents are not those of its encoder")
+        if hello.shard >= wire.MAX_SHARDS:
+            raise CirlocError(f"there can be {wire.MAX_SHARDS} shards at most")
+        others = (self.sessions.get(Sender(name, shard)) for shard in self.assembler.progress)
+        if any(other and other.boot_id != hello.boot_id for other in others):
+            raise CirlocError(f"another agent already speaks for receiver {name!r}")
+
+    def _update_encoder(self, session: Session, now_ns: int, counter: int | None = None) -> None:
+        """Take the next step towards the agent's using the current encoder."""
+        bundle = self.current.bundle
+        if session.encoder_id == bundle.encoder_id or session.verdict is None:
             return
-        if not backlog:
-            self.progress[shard].marks[receiver] = Mark(watermark, read_ns)
-        join = pipeline.lanes[shard].backlog if backlog else pipeline.lanes[shard].live
-        if join.waiting * (records.latents[:1].nbytes + 64) > MAX_WAITING_BYTES:
-            self._dropped["overload"] += len(records)
-        else:
-            join.add(pipeline.index[receiver], records, now_ns)
+        if session.offered == bundle.encoder_id and session.verdict:
+            session.end(session.verdict)
+        elif session.offered == bundle.encoder_id:
+            session.switch(counter)
+        elif session.receiver in self.current.index:
+            try:
+                session.offer(bundle, now_ns)
+            except CirlocError as error:
+                session.end(f"the agent has another encoder, and cannot be given ours: {error}")
 
-    def step(self, clock: Callable[[], int], utc_ns: int) -> Iterator[tuple[Positions, Bundle]]:
-        """Fuse what is ready now, at `utc_ns`: the live bursts first."""
-        now_ns = clock()
-        for progress in self.progress.values():
-            if progress.advance(now_ns):  # the same times will come again
-                self._log = BurstLog(self.base.ticks(GATE_S))
-        if self.clock and (first := next((p for p in self.progress.values() if p.marks), None)):
-            first.steer(self.clock)
-        work = [(p, *item) for p in self.pipelines.values() for item in p.lanes.items()]
-        for pipeline, shard, lanes in work:
-            retry = partial(lanes.retry, self.progress[shard])
-            least = pipeline.bundle.manifest.min_receivers
-            joined = lanes.take_live(self.progress[shard], now_ns - self._deadline_ns, least)
-            if joined and (out := pipeline.fuse(joined, self._log, self._dropped, retry)):
-                yield self._positions(pipeline, *out, False, utc_ns - now_ns), pipeline.bundle
-                self.latencies_ns.append(clock() - out[0].arrival_ns[::8])
-        for pipeline, shard, lanes in work:
-            for joined in lanes.take_late(
-                self.progress[shard], self._backlog_progress[shard], now_ns
-            ):
-                self._recall(now_ns, utc_ns)
-                if out := pipeline.fuse(joined, self._log, self._dropped):
-                    yield self._positions(pipeline, *out, True, utc_ns - now_ns), pipeline.bundle
-
-    def waited_for(self) -> set[Sender]:
-        return {
-            Sender(name, shard) for shard, p in self.progress.items() for name in p.waited_for()
-        }
-
-    def oldest_ns(self, sender: Sender, backlog: bool) -> int:
-        """What arrived from `sender` before this time has all been fused or dropped."""
-        oldest_ns = FAR
-        for pipeline in self.pipelines.values():
-            if (index := pipeline.index.get(sender.receiver)) is not None:
-                oldest_ns = min(oldest_ns, pipeline.lanes[sender.shard].oldest_ns(index, backlog))
-        return oldest_ns
-
-    @property
-    def waiting(self) -> int:
-        return sum(join.waiting for p in self.pipelines.values() for join in p.joins)
-
-    def use(self, pipeline: Pipeline) -> None:
-        """Make `pipeline` the current one. With the same encoders, it takes over the joins."""
-        if old := self.pipelines.get(pipeline.bundle.encoder_id):
-            pipeline.lanes.update(old.lanes)
-        self.current = self.pipelines[pipeline.bundle.encoder_id] = pipeline
-
-    def retire(self, encoder_id: str) -> None:
-        for join in self.pipelines.pop(encoder_id).joins:
-            self._dropped.update({"retired encoder": join.waiting, "duplicate": join.duplicates})
-
-    def books(self) -> Books:
-        duplicates = sum(join.duplicates for p in self.pipelines.values() for join in p.joins)
-        dropped = self._dropped + Counter(duplicate=duplicates)
-        return Books(self.received.total(), self._fused, self.waiting, dict(dropped))
-
-    def _recall(self, now_ns: int, utc_ns: int) -> None:
-        """Log what an earlier run has fused. It takes the radio's clock to unwrap its counters."""
-        if self._stored and (clock := self.clock):
-            (tag, counter, then), self._stored = self._stored, None
-            near = clock.at(now_ns) + ((then - utc_ns) * 1e-9 * self.base.rate_hz).astype(np.int64)
-            self._log.add(tag, near + unwrap(counter - near, 0, self.base.bits))
-
-    def _positions(
-        self, pipeline: Pipeline, joined: Joined, fixes: Fixes, late: bool, to_utc_ns: int
-    ) -> Positions:
-        assert self.clock
-        tag, count = joined.bursts.tag, len(fixes)
-        self._fused += int(np.count_nonzero(joined.bursts.heard))
-        self.positions += count
-        if late:
-            self.late_positions += count
+    def _positions(self, pipeline: Pipeline, fused: Fused, to_utc_ns: int) -> Positions:
+        bursts, fixes = fused.bursts, fused.fixes
+        if fused.late[0]:
+            self.late_positions += len(fused)
             tracks = Tracks(fixes.position, np.zeros_like(fixes.position), fixes.radius_m)
         else:
-            time_s = joined.start / self.base.rate_hz
-            tracks = pipeline.tracker(tag, time_s, fixes)
+            tracks = pipeline.tracker(bursts.tag, fused.start / self._base.rate_hz, fixes)
+        used = np.zeros((len(bursts), len(pipeline.names) + 1), bool)  # the last takes empty slots
+        used[np.arange(len(bursts))[:, None], np.where(bursts.heard, bursts.receiver, -1)] = True
         return Positions(
-            tag,
-            self.clock.host_time_ns(joined.start) + to_utc_ns,
-            joined.start & self.base.mask,
+            bursts.tag,
+            fused.ids.when_ns + to_utc_ns,
+            fused.ids.counter,
             fixes.position,
             fixes.radius_m,
             fixes.z_radius_m,
             tracks.position,
             tracks.radius_m,
             tracks.velocity,
-            joined.bursts.dense(len(pipeline.names)).heard,
-            np.full(count, late),
+            used[:, :-1],
+            fused.late,
+            fused.in_doubt,
         )

@@ -28,7 +28,7 @@ def legend(bundle: Bundle) -> pb.Legend:
     site, base = bundle.manifest.site, TimeBase.of(bundle.manifest.site.radio)
     return pb.Legend(
         receivers=site.names,
-        tag_names={tag.id: tag.name for tag in site.tags},
+        tag_names=site.tag_names,
         z_assumed=bundle.manifest.height_m is not None,
         counter_rate_hz=base.rate_hz,
         counter_bits=base.bits,
@@ -45,15 +45,25 @@ def pack(positions: Positions) -> pb.PositionBatch:
     batch = pb.PositionBatch.FromString(pb.PositionColumns(**columns).SerializeToString())
     batch.used = np.packbits(positions.used, axis=1, bitorder="little").tobytes()
     batch.late = bool(positions.late.any())
+    if positions.time_in_doubt.any():
+        batch.time_in_doubt = positions.time_in_doubt.tobytes()
     return batch
 
 
-def unpack(batch: pb.PositionBatch, receivers: int) -> Positions:
-    raw = pb.PositionColumns.FromString(batch.SerializeToString())
+def unpack(batch: pb.PositionBatch, legend: pb.Legend) -> Positions:
+    raw, receivers = pb.PositionColumns.FromString(batch.SerializeToString()), len(legend.receivers)
     columns = {
         name: np.frombuffer(getattr(raw, name), dtype).reshape(-1, *shape)
         for name, (dtype, shape) in _COLUMNS.items()
     }
+    count = len(columns["tag"])
+    if not raw.z_radius_m:  # from a server of release 0.1.0
+        columns["z_radius_m"] = np.full(count, 0 if legend.z_assumed else np.nan, np.float32)
+        columns["tracked_radius_m"] = np.full(count, np.nan, np.float32)
     bits = np.frombuffer(batch.used, np.uint8).reshape(-1, (receivers + 7) // 8)
-    used = np.unpackbits(bits, axis=1, count=receivers, bitorder="little").view(bool)
-    return Positions(**columns, used=used, late=np.full(len(used), batch.late))
+    return Positions(
+        **columns,
+        used=np.unpackbits(bits, axis=1, count=receivers, bitorder="little").view(bool),
+        late=np.full(count, batch.late),
+        time_in_doubt=np.frombuffer(batch.time_in_doubt or bytes(count), bool),
+    )

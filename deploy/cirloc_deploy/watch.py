@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cirloc_central.client import Subscription
 from cirloc_protos import cirloc_pb2 as pb
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 _LINE = (
     '{"tag":%d,"name":%s,"time":"%sZ","x":%.4f,"y":%.4f,"z":%.4f,"radius_m":%.3f,'
     '"tracked":[%.4f,%.4f,%.4f],"velocity":[%.3f,%.3f,%.3f],"receivers":%s,'
+    '"z_assumed":%s,"late":%s,"z_radius_m":%s,"tracked_radius_m":%s,"time_in_doubt":%s}\n'
 )
 
 
@@ -38,8 +40,6 @@ def watch(subscription: Subscription, count: int | None) -> None:
 
 def json_lines(positions: Positions, legend: pb.Legend) -> str:
     names, tags = tuple(legend.receivers), positions.tag.tolist()
-    flags = {"z_assumed": legend.z_assumed, "late": bool(positions.late.any())}
-    line = _LINE + json.dumps(flags, separators=(",", ":"))[1:] + "\n"
     columns = (
         tags,
         [_quoted(legend.tag_names.get(tag)) for tag in tags],
@@ -49,8 +49,22 @@ def json_lines(positions: Positions, legend: pb.Legend) -> str:
         *positions.tracked.T.tolist(),
         *positions.velocity.T.tolist(),
         [_receivers(names, row) for row in positions.used.view(f"V{len(names)}")[:, 0].tolist()],
+        _flags(positions.z_radius_m == 0),
+        _flags(positions.late),
+        _metres(positions.z_radius_m),
+        _metres(positions.tracked_radius_m),
+        _flags(positions.time_in_doubt),
     )
-    return "".join([line % row for row in zip(*columns, strict=True)])
+    return "".join([_LINE % row for row in zip(*columns, strict=True)])
+
+
+def _flags(values: NDArray[np.bool_]) -> list[str]:
+    return list(map(("false", "true").__getitem__, values.tolist()))
+
+
+def _metres(values: NDArray[np.float32]) -> list[object]:
+    """JSON has no NaN."""
+    return list(np.where(np.isfinite(values), values.astype(float).round(3).astype(object), "null"))
 
 
 _quoted = lru_cache(1 << 16)(json.dumps)

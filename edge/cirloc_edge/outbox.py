@@ -18,30 +18,51 @@ OVERHEAD = 32
 """A batch takes about as much memory as this many records, beside its own."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
-    sequence: int
+    """As `cirloc.proto` describes it, but with unwrapped times, and on the agent's clock."""
+
     encoder_id: str
     records: Records
     watermark: int
-    read_ns: int
+    watermark_ns: int
+    epoch: int = 0
+    in_doubt: bool = False
+    silent: bool = False
+    sequence: int = 0  # given by the outbox
 
     @property
     def weight(self) -> int:
         return len(self.records) + OVERHEAD
+
+    def followed_by(self, later: "Batch") -> "Batch | None":
+        """One batch that stands for both, if there can be one."""
+        if not len(self.records):
+            return later
+        if later.silent or (self.epoch, self.in_doubt) != (later.epoch, later.in_doubt):
+            return None
+        records = self.records
+        if len(later.records):
+            size = len(records) + len(later.records)
+            if self.encoder_id != later.encoder_id or size > MERGED_RECORDS:
+                return None
+            records = Records.concatenate([records, later.records])
+        if not wire.fits(records, later.watermark):
+            return None
+        timing = (later.watermark, later.watermark_ns, later.epoch, later.in_doubt)
+        return Batch(self.encoder_id, records, *timing, sequence=later.sequence)
 
 
 @dataclass(slots=True)
 class _Lane:
     window: int
     queued: deque[Batch] = field(default_factory=deque)
-    sent: deque[Batch] = field(default_factory=deque)
-    consumed: int = 0  # the server is through with the batches up to this one
+    sent: deque[Batch] = field(default_factory=deque)  # with records, and not yet acknowledged
+    unread: deque[int] = field(default_factory=deque)  # sequence numbers, `window` at most
 
     @property
     def ready(self) -> bool:
-        full = len(self.sent) >= self.window and self.sent[-self.window].sequence > self.consumed
-        return bool(self.queued) and not full
+        return bool(self.queued) and len(self.unread) < self.window
 
 
 class Outbox:
@@ -58,22 +79,14 @@ class Outbox:
     def has_backlog(self) -> bool:
         return bool(self._backlog.queued)
 
-    def put(self, encoder_id: str, records: Records, watermark: int, read_ns: int) -> None:
-        """Records join a batch that still waits, so a slow server gets fewer, larger ones."""
-        queued = self._live.queued
-        if queued and queued[-1].encoder_id == encoder_id:
-            last = queued[-1].records
-            if len(last) + len(records) <= MERGED_RECORDS:
-                both = Records.concatenate([last, records])
-                if wire.fits(both):
-                    self._release(queued.pop())
-                    records = both
+    def put(self, batch: Batch, now_ns: int) -> None:
+        """It joins a batch that still waits, so a slow server gets fewer, larger ones."""
+        self._age(now_ns)
         self._sequence += 1
-        queued.append(Batch(self._sequence, encoder_id, records, watermark, read_ns))
-        self.waiting += len(records)
-        self._weight += queued[-1].weight
-        self._age(read_ns)
-        for held in (self._backlog.queued, self._backlog.sent, self._live.sent):
+        batch.sequence = self._sequence
+        self._append(self._live.queued, batch)
+        # What has been sent is lost only if the server dies too, so that goes first.
+        for held in (self._backlog.sent, self._live.sent, self._backlog.queued):
             while held and self._weight > self._capacity:
                 self.dropped["backlog full"] += self._release(held.popleft())
 
@@ -85,13 +98,25 @@ class Outbox:
             if lane.queued or not self._backlog.ready or now_ns < self._backlog_due_ns:
                 return None
             lane, self._backlog_due_ns = self._backlog, now_ns + BACKLOG_GAP_NS
-        lane.sent.append(lane.queued.popleft())
-        return lane.sent[-1], lane is self._backlog
+        batch = lane.queued.popleft()
+        lane.unread.append(batch.sequence)
+        self._keep(lane.sent, batch)
+        return batch, lane is self._backlog
+
+    def withdraw(self) -> None:
+        """The live batch that was just taken, which has no records, will not be sent after all."""
+        self._live.unread.pop()
 
     def acknowledge(self, ack: pb.Ack) -> None:
-        self._live.consumed, self._backlog.consumed = ack.live_read, ack.backlog_joined
-        for lane, sequence in ((self._live, ack.live), (self._backlog, ack.backlog)):
-            while lane.sent and lane.sent[0].sequence <= sequence:
+        for lane, read, unstored, stored in (
+            (self._live, ack.live_read, ack.live_unstored, ack.live),
+            (self._backlog, ack.backlog_joined, ack.backlog_unstored, ack.backlog),
+        ):
+            while lane.unread and lane.unread[0] <= max(read, stored):
+                lane.unread.popleft()
+            while lane.sent and lane.sent[0].sequence <= unstored:
+                self.dropped["not stored"] += self._release(lane.sent.popleft())
+            while lane.sent and lane.sent[0].sequence <= stored:
                 self.acknowledged += self._release(lane.sent.popleft())
 
     def restart(self) -> None:
@@ -99,17 +124,28 @@ class Outbox:
         live, backlog = self._live, self._backlog
         held = [*backlog.sent, *backlog.queued, *live.sent, *live.queued]
         self._live, self._backlog = _Lane(wire.LIVE_WINDOW), _Lane(BACKLOG_WINDOW)
+        self._weight = self.waiting = 0
         for batch in sorted(held, key=lambda batch: batch.sequence):
-            self._defer(batch)
+            if len(batch.records):
+                self._append(self._backlog.queued, batch)
+
+    def _append(self, queue: deque[Batch], batch: Batch) -> None:
+        if queue and (merged := queue[-1].followed_by(batch)):
+            self._release(queue.pop())
+            batch = merged
+        queue.append(batch)
+        self._weight += batch.weight
+        self.waiting += len(batch.records)
 
     def _age(self, now_ns: int) -> None:
         queued = self._live.queued
-        while queued and now_ns - queued[0].read_ns > STALE_NS:
-            self._defer(queued.popleft())
+        while queued and now_ns - queued[0].watermark_ns > STALE_NS:
+            self._keep(self._backlog.queued, queued.popleft())
 
-    def _defer(self, batch: Batch) -> None:
+    def _keep(self, queue: deque[Batch], batch: Batch) -> None:
+        """A batch with no records is of no use later."""
         if len(batch.records):
-            self._backlog.queued.append(batch)
+            queue.append(batch)
         else:
             self._release(batch)
 

@@ -17,19 +17,21 @@ class Json(_message.Message):
     def __init__(self, text: _Optional[bytes] = ...) -> None: ...
 
 class Up(_message.Message):
-    __slots__ = ("hello", "batch", "health", "verdict")
+    __slots__ = ("hello", "batch", "health", "verdict", "ping")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batch: Batch
     health: Json
     verdict: Verdict
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+    ping: Ping
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard")
+    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard", "backlog_s", "ping")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +40,8 @@ class Hello(_message.Message):
     LATENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_S_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     receiver: str
     boot_id: str
@@ -46,10 +50,20 @@ class Hello(_message.Message):
     latent_type: str
     has_backlog: bool
     shard: int
-    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ..., shard: _Optional[int] = ...) -> None: ...
+    backlog_s: int
+    ping: Ping
+    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ..., shard: _Optional[int] = ..., backlog_s: _Optional[int] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ("agent_ns", "server_ns")
+    AGENT_NS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_NS_FIELD_NUMBER: _ClassVar[int]
+    agent_ns: int
+    server_ns: int
+    def __init__(self, agent_ns: _Optional[int] = ..., server_ns: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents")
+    __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents", "watermark_ns", "in_doubt", "silent")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +76,9 @@ class Batch(_message.Message):
     TAG_INDEX_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     LATENTS_FIELD_NUMBER: _ClassVar[int]
+    WATERMARK_NS_FIELD_NUMBER: _ClassVar[int]
+    IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     encoder_id: str
     backlog: bool
@@ -74,7 +91,10 @@ class Batch(_message.Message):
     tag_index: bytes
     time: bytes
     latents: bytes
-    def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ...) -> None: ...
+    watermark_ns: int
+    in_doubt: bool
+    silent: bool
+    def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ..., watermark_ns: _Optional[int] = ..., in_doubt: bool = ..., silent: bool = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("encoder_id", "problem")
@@ -85,26 +105,32 @@ class Verdict(_message.Message):
     def __init__(self, encoder_id: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("ack", "offer", "switch")
+    __slots__ = ("ack", "offer", "switch", "pong")
     ACK_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     SWITCH_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
     ack: Ack
     offer: BundleFiles
     switch: Switch
-    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ...) -> None: ...
+    pong: Ping
+    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("live", "backlog", "backlog_joined", "live_read")
+    __slots__ = ("live", "backlog", "backlog_joined", "live_read", "live_unstored", "backlog_unstored")
     LIVE_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_JOINED_FIELD_NUMBER: _ClassVar[int]
     LIVE_READ_FIELD_NUMBER: _ClassVar[int]
+    LIVE_UNSTORED_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_UNSTORED_FIELD_NUMBER: _ClassVar[int]
     live: int
     backlog: int
     backlog_joined: int
     live_read: int
-    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ..., live_read: _Optional[int] = ...) -> None: ...
+    live_unstored: int
+    backlog_unstored: int
+    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ..., live_read: _Optional[int] = ..., live_unstored: _Optional[int] = ..., backlog_unstored: _Optional[int] = ...) -> None: ...
 
 class BundleFiles(_message.Message):
     __slots__ = ("manifest", "files")
@@ -148,7 +174,7 @@ class Subscription(_message.Message):
     def __init__(self, tags: _Optional[_Iterable[str]] = ..., late: bool = ...) -> None: ...
 
 class PositionBatch(_message.Message):
-    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "used", "late", "missed", "legend", "z_radius_m", "tracked_radius_m")
+    __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "used", "late", "missed", "legend", "z_radius_m", "tracked_radius_m", "time_in_doubt")
     TAG_FIELD_NUMBER: _ClassVar[int]
     UTC_NS_FIELD_NUMBER: _ClassVar[int]
     COUNTER_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +188,7 @@ class PositionBatch(_message.Message):
     LEGEND_FIELD_NUMBER: _ClassVar[int]
     Z_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
     TRACKED_RADIUS_M_FIELD_NUMBER: _ClassVar[int]
+    TIME_IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     tag: _containers.RepeatedScalarFieldContainer[int]
     utc_ns: _containers.RepeatedScalarFieldContainer[int]
     counter: _containers.RepeatedScalarFieldContainer[int]
@@ -175,7 +202,8 @@ class PositionBatch(_message.Message):
     legend: Legend
     z_radius_m: _containers.RepeatedScalarFieldContainer[float]
     tracked_radius_m: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ..., z_radius_m: _Optional[_Iterable[float]] = ..., tracked_radius_m: _Optional[_Iterable[float]] = ...) -> None: ...
+    time_in_doubt: bytes
+    def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ..., z_radius_m: _Optional[_Iterable[float]] = ..., tracked_radius_m: _Optional[_Iterable[float]] = ..., time_in_doubt: _Optional[bytes] = ...) -> None: ...
 
 class Legend(_message.Message):
     __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id")

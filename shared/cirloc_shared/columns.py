@@ -215,4 +215,5 @@ class Positions(Columns):
     tracked_radius_m: NDArray[np.float32]  # [position]
     velocity: NDArray[np.float32]  # [position, 3], metres a second
     used: NDArray[np.bool_]  # [position, receiver]
-    late: NDArray[np.bool_]  # [position], fused from an outage's backlog, and not tracked
+    late: NDArray[np.bool_]  # [position], fused after its time, and not tracked
+    time_in_doubt: NDArray[np.bool_]  # [position], `utc_ns` may be more than 50 ms off

@@ -13,6 +13,8 @@ MAGIC = b"CIRL"
 VERSION = 1
 MAX_BYTES = 65_507
 ETHERNET_BYTES = 1472
+MOST_REORDERED = 1024
+"""A datagram up to so far behind in the sequence is a straggler. Beyond, the FPGA restarted."""
 
 _FORMAT = struct.Struct("<4sBBH")  # magic, version, sample type, taps
 _STAMP = struct.Struct("<Iq")  # sequence, watermark
@@ -24,7 +26,7 @@ _SAMPLE_TYPES = ("<i2", "<f4")
 class Parsed:
     windows: Windows
     sequences: list[int]  # of the well-formed datagrams
-    watermark: int | None  # of the last of them, in hardware ticks
+    watermark: int | None  # of the last of them that is no straggler, in hardware ticks
     bad: Counter[str]  # the others, by reason
 
 
@@ -43,14 +45,16 @@ class Codec:
 
     def parse(self, datagrams: Iterable[bytes]) -> Parsed:
         bodies: dict[bytes, list[bytes]] = {prefix: [] for prefix in self._records}
-        sequences, watermark, bad = [], None, Counter[str]()
+        sequences, newest, watermark, bad = [], 0, None, Counter[str]()
         for datagram in datagrams:
             prefix, length = datagram[: _FORMAT.size], len(datagram) - HEADER_BYTES
             size = self._sizes.get(prefix)
             if size is None or length < 0 or length % size:
                 bad["length" if size or length < 0 else _fault(prefix)] += 1
                 continue
-            sequence, watermark = _STAMP.unpack_from(datagram, _FORMAT.size)
+            sequence, mark = _STAMP.unpack_from(datagram, _FORMAT.size)
+            if watermark is None or not 0 < (newest - sequence) % 2**32 <= MOST_REORDERED:
+                newest, watermark = sequence, mark
             sequences.append(sequence)
             bodies[prefix].append(datagram[HEADER_BYTES:])
         parts = [_windows(b"".join(body), self._records[p]) for p, body in bodies.items() if body]

@@ -1,12 +1,16 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all, also through a power cut."""
 
+import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cirloc_shared.errors import CirlocError
+
+_SCRATCH = ".cirloc-draft-"
 
 
 def check_output(path: Path, force: bool, marker: str | None = None) -> None:
@@ -38,13 +42,69 @@ def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterat
 
     With a `marker` (see `check_output`) the draft is an empty folder, else a file yet to be made.
     """
+    _remove_abandoned(path.resolve().parent)
     check_output(path, force, marker)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cirloc-draft-") as scratch:
-        draft = Path(scratch, "new", path.name)
+    with _scratch(path.parent) as scratch:
+        draft, old = scratch / "new" / path.name, scratch / "old" / path.name
         (draft if marker else draft.parent).mkdir(parents=True)
         yield draft
+        for each in [*draft.rglob("*"), draft] if marker else [draft]:
+            _sync(each)
         if path.is_dir():
-            shutil.move(path, Path(scratch, "old"))
+            old.parent.mkdir()
+            path.replace(old)
         draft.replace(path)
+        _sync(path.parent)
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A hidden folder that is locked for as long as this process lives, or the block lasts."""
+    while True:
+        scratch = Path(tempfile.mkdtemp(dir=folder, prefix=_SCRATCH))
+        with _locked(scratch) as ours:
+            if ours:  # or another command has just taken it for abandoned
+                try:
+                    yield scratch
+                finally:
+                    _remove(scratch)
+                return
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The drafts of commands that were killed."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        with suppress(OSError):  # it is another user's
+            if not scratch.is_symlink() and scratch.stat().st_uid == os.geteuid():
+                with _locked(scratch) as ours:
+                    if ours:
+                        _remove(scratch)
+
+
+def _remove(scratch: Path) -> None:
+    for old in scratch.glob("old/*"):  # it had been moved aside, and nothing took its place
+        if not (scratch.parent / old.name).exists():
+            old.replace(scratch.parent / old.name)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _locked(scratch: Path) -> Iterator[bool]:
+    with ExitStack() as stack:
+        try:
+            lock = stack.enter_context((scratch / "lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = (scratch / "lock").exists()
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        yield ours
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

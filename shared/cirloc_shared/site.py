@@ -101,10 +101,12 @@ class Server:
 @dataclass(frozen=True, slots=True)
 class Tag:
     id: int
-    name: str
+    name: str | None = None
     height_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # its z, if that is fixed
 
     def __post_init__(self) -> None:
+        described = self.name is not None or self.height_m is not None
+        require(described, "name", "this key is missing; give a name, a height_m or both")
         require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
 
 

@@ -49,6 +49,14 @@ class TimeBase:
     def ticks(self, seconds: float) -> int:
         return round(seconds * self.rate_hz)
 
+    @property
+    def wrap_ns(self) -> float:
+        return (1 << self.bits) / self.rate_hz * 1e9
+
+    def unwrap_before(self, counter: Ticks, watermark: int) -> Ticks:
+        """The time of a record, which lies before its watermark or only a little after it."""
+        return unwrap(counter, watermark - 3 * (1 << self.bits) // 8, self.bits)
+
     def counter(
         self, window_start: NDArray[np.int64], taps: NDArray[np.float32] | float = 0.0
     ) -> NDArray[np.int64]:
@@ -87,6 +95,9 @@ class RadioClock:
     def unwrap(self, counter: int, host_ns: int) -> int:
         """The radio time of a counter that was read at about `host_ns`."""
         return unwrap(counter, self.at(host_ns), self.base.bits)
+
+    def when_ns(self, ticks: int) -> int:
+        return self.host_ns + round((ticks - self.ticks) * 1e9 / self.base.rate_hz)
 
     def host_time_ns(self, ticks: NDArray[np.int64]) -> NDArray[np.int64]:
         return self.host_ns + ((ticks - self.ticks) * (1e9 / self.base.rate_hz)).astype(np.int64)

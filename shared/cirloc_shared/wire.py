@@ -17,6 +17,10 @@ MAX_SHARDS = 64
 MAX_BATCH_BYTES = 1 << 18
 LIVE_WINDOW, READ_ACK_EVERY = 40, 16
 """Live batches. TCP alone would let thousands queue up, and each stream lag by another time."""
+MAX_SPAN = 1 << 32
+"""Fine ticks from a batch's first record to its last and its watermark: far less than a wrap."""
+LINK_DELAY_NS = 500_000_000
+"""How long a window may take to reach its agent, where no sound watermark says otherwise."""
 _TAG_AND_TIME_BYTES = 6
 
 
@@ -30,25 +34,28 @@ def hello(manifest: Manifest, encoder_id: str, **fields: Any) -> pb.Hello:
     return pb.Hello(protocol=PROTOCOL, encoder_id=encoder_id, **latents, **fields)
 
 
-def fits(records: Records) -> bool:
-    """Whether one batch can hold them."""
-    return len(records) <= _most(records) and not (len(records) and np.ptp(records.t_cir) >> 32)
+def fits(records: Records, watermark: int) -> bool:
+    """Whether one batch can hold them. Times and the watermark must be unwrapped alike."""
+    if not len(records):
+        return True
+    span = max(int(records.t_cir.max()), watermark) - int(records.t_cir.min())
+    return len(records) <= _most(records) and span < MAX_SPAN
 
 
 def cut(records: Records, watermark: int) -> Iterator[tuple[Records, int]]:
-    """Cut records into parts that each fit a batch, at least one, each with its own watermark.
-
-    Times and the watermark must be unwrapped alike.
-    """
-    if not fits(records):
-        records = records[np.argsort(records.t_cir)]
-        while True:
-            end = min(_most(records), int(records.t_cir.searchsorted(records.t_cir[0] + 2**32)))
-            if end == len(records):
-                break
-            yield records[:end], min(watermark, int(records.t_cir[end]))
-            records = records[end:]
-    yield records, watermark
+    """Cut records into parts that each fit a batch, at least one, each with its own watermark."""
+    if fits(records, watermark):
+        yield records, watermark
+        return
+    records = records[np.argsort(records.t_cir)]
+    while len(records):
+        limit = int(records.t_cir[0]) + MAX_SPAN - 1
+        end = min(_most(records), int(records.t_cir.searchsorted(limit, "right")))
+        part, records = records[:end], records[end:]
+        mark = min(watermark, limit, *records.t_cir[:1].tolist())
+        yield part, mark
+    if mark < watermark:
+        yield records, watermark
 
 
 def _most(records: Records) -> int:

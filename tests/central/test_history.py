@@ -3,9 +3,8 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +15,9 @@ import pytest
 
 from cirloc_central.outputs import history
 from cirloc_central.outputs.history import History
+from cirloc_central.outputs.write_queue import WriteQueue
 from cirloc_shared.errors import CirlocError
-from tests.outputs import MANIFEST, UTC_NS, positions
+from tests.outputs import MANIFEST, UTC_NS, positions, until
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +26,10 @@ def quick(monkeypatch):
 
 
 def store(output, *parts):
-    written = threading.Event()
+    count = output.stored.handled + sum(map(len, parts))
     for part in parts:
         output.publish(part, MANIFEST)
-    output.after_write(written.set)
-    assert written.wait(20)
+    until(lambda: output.stored.handled == count)
 
 
 def test_pandas_reads_what_was_acknowledged(tmp_path):
@@ -45,8 +44,9 @@ def test_pandas_reads_what_was_acknowledged(tmp_path):
     assert frame.time[0] == pd.Timestamp(UTC_NS, tz="UTC")
     assert np.array_equal(frame[["x", "y", "z"]][:2], live.position)
     assert np.array_equal(frame[["tracked_x", "tracked_y", "tracked_z"]][:2], live.tracked)
+    assert (frame.tracked_radius_m[0], frame.z_radius_m[0]) == (0.125, 0)
     (path,) = (tmp_path / "h").iterdir()
-    assert pq.read_schema(path).metadata[b"cirloc_history_format"] == b"1"
+    assert pq.read_schema(path).metadata[b"cirloc_history_format"] == b"2"
     assert not (path.stat().st_mode | path.parent.stat().st_mode) & 0o007
 
 
@@ -67,8 +67,9 @@ def test_recent_rows_are_found_after_a_restart(tmp_path):
             output.publish(positions([run], run), MANIFEST)
     os.utime(min(tmp_path.iterdir()), (0, time.time() - 100))
     with closing(History(tmp_path)) as output:
-        tag, counter, utc_ns = output.recent(60)
-    assert tag.tolist() == counter.tolist() == (utc_ns - UTC_NS).tolist() == [1, 2]
+        ids, forgotten_ns = output.recent(60)
+    assert ids.tag.tolist() == ids.counter.tolist() == (ids.when_ns - UTC_NS).tolist() == [1, 2]
+    assert forgotten_ns * 1e-9 == pytest.approx(time.time() - 100, abs=20)
 
 
 def test_two_servers_cannot_share_a_folder(tmp_path):
@@ -76,31 +77,46 @@ def test_two_servers_cannot_share_a_folder(tmp_path):
         History(tmp_path)
 
 
-def test_a_full_disk_is_counted_and_damages_nothing(tmp_path):
+def test_a_full_disk_raises_an_alarm_and_loses_nothing(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with closing(History(tmp_path)) as output:
         store(output, positions([1]))
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
         try:
-            store(output, positions([2] * 10_000))
+            output.publish(positions([2] * 10_000), MANIFEST)
+            until(lambda: [alarm.kind for alarm in output.alarms()] == ["history"])
+            assert output.stored.handled == 1
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert output.unsent == 10_000
-        store(output, positions([3]))
-    assert pd.read_parquet(tmp_path).tag.tolist() == [1, 3]
+        until(lambda: output.stored.handled == 10_001 and not list(output.alarms()))
+    assert pd.read_parquet(tmp_path).tag.tolist() == [1] + [2] * 10_000
 
 
-def test_a_stuck_disk_costs_bounded_memory(tmp_path):
-    release, stuck = threading.Event(), threading.Event()
-    with closing(History(tmp_path)) as output:
-        output.after_write(lambda: (stuck.set(), release.wait(20)))
-        assert stuck.wait(20)
-        part = positions([1] * 1000)
-        for _ in range(500):
-            output.publish(part, MANIFEST)
-        assert output.unsent == 500_000 - history.MAX_WAITING
-        release.set()
-    assert len(pd.read_parquet(tmp_path, columns=["tag"])) == history.MAX_WAITING
+@pytest.mark.parametrize("seed", range(10))
+def test_each_position_is_written_once_or_counted_whatever_the_disk_does(seed):
+    rng, queue, written, count = np.random.default_rng(seed), WriteQueue(500), [], 0
+
+    def put():
+        nonlocal count
+        queue.put(positions([1] * (size := rng.integers(1, 90)), count))
+        count += size
+
+    def write(parts):
+        if rng.random() < 0.3:
+            put()  # the server goes on meanwhile
+        if rng.random() < failing:
+            raise OSError
+        written.extend(counter for part in parts for counter in part.counter)
+
+    for failing in [0.9] * 60 + [0] * 9:  # noqa: B007
+        put()
+        with suppress(OSError):
+            queue.flush(write, 50)
+        handled, lost_ns = queue.stored
+        unwritten = set(range(handled)) - set(written)
+        assert all(UTC_NS + each <= lost_ns for each in unwritten)
+    assert written == sorted(set(written))
+    assert 0 < queue.given_up == queue.stored.handled - len(written)
 
 
 WRITER = """
@@ -111,7 +127,7 @@ history.PERIOD_S = 0
 output = history.History(pathlib.Path(sys.argv[1]))
 for first in itertools.count(0, 100):
     output.publish(positions(range(100), first), MANIFEST)
-    output.after_write(lambda end=first + 100: print(end, flush=True))
+    print(output.stored.handled, flush=True)
     time.sleep(0.001)
 """
 

@@ -1,89 +1,80 @@
-from collections import defaultdict
-
 import numpy as np
 import pytest
 
 from cirloc_central.joining import burst_log
-from cirloc_central.joining.burst_log import BurstLog
+from cirloc_central.joining.burst_log import SAME_NS, BurstIds, BurstLog
 from cirloc_central.joining.join import FAR, Join
+from cirloc_central.joining.spans import Spans
 from cirloc_shared.columns import Records
+from cirloc_shared.timebase import GATE_S, TimeBase
 
 GATE = 1000
-
-
-def records(*pairs):
-    tag, time = np.array(pairs, np.int64).reshape(-1, 2).T
-    return Records(tag.astype(np.uint32), time, time[:, None] * 3)
+BASE = TimeBase(0, 30, GATE / GATE_S, 1)  # it wraps in 10.7 s
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_interleaving_gives_each_burst_once_and_whole(seed):
+def test_links_in_any_order_give_each_burst_once_and_whole(seed):
     rng = np.random.default_rng(seed)
-    receivers, origin = rng.integers(3, 9), int(rng.integers(-(2**60), 2**60))
-    tags = rng.integers(0, 2**32, 5)
-    expected, streams, duplicates = {}, defaultdict(list), 0
+    receivers, origin = rng.integers(3, 300), int(rng.integers(-(2**60), 2**60))
+    tags, links, expected = rng.integers(0, 2**32, 5), [], {}
     for slot in range(60):
         for tag in rng.choice(tags, rng.integers(1, 4), replace=False):  # at the same moment
-            times = origin + slot * 3 * GATE + rng.integers(0, GATE // 2, receivers)
-            heard = np.flatnonzero(rng.random(receivers) < 0.8)
-            for receiver in heard:
-                copies = 1 + (rng.random() < 0.05)
-                streams[receiver] += [(tag, times[receiver])] * copies
-                duplicates += copies - 1
-            if len(heard):
-                expected[tag, times[heard].min()] = {r: times[r] for r in heard}
-    for stream in streams.values():
-        stream.sort(key=lambda pair: pair[1])
+            heard = rng.choice(receivers, rng.integers(1, 4), replace=False).tolist()
+            times = (origin + slot * 3 * GATE + rng.integers(0, GATE // 2, len(heard))).tolist()
+            expected[tag, min(times)] = dict(zip(heard, times, strict=True))
+            links += [(tag, time, r) for time, r in zip(times, heard, strict=True)]
+    copies = [(tag, time + 1, r) for tag, time, r in links[::7]]
+    tag, time, receiver = rng.permutation(np.array(links + copies, np.int64)).T
+    records = Records(tag.astype(np.uint32), time, time[:, None] * 3)
 
-    join, marks, found = Join(receivers, GATE), np.full(receivers, -FAR), []
-    while any(streams.values()):
-        receiver = rng.choice([r for r, stream in streams.items() if stream])
-        stream, size = streams[receiver], rng.integers(1, 12)
-        while size < len(stream) and stream[size][1] - stream[size - 1][1] < GATE:
-            size += 1  # so that a duplicate comes with its original
-        join.add(receiver, records(*stream[:size]))
-        del stream[:size]
-        marks[receiver] = stream[0][1] if stream else FAR
-        if joined := join.take(marks):
-            assert (np.diff(joined.start) >= 0).all()
-            assert (joined.bursts.latents[..., 0] == joined.bursts.t_cir * 3).all()
-            dense = joined.bursts.dense(receivers)
-            for i, burst in enumerate(dense.t_cir):
-                heard = {r: burst[r] for r in np.flatnonzero(dense.heard[i])}
-                found.append(((joined.bursts.tag[i], joined.start[i]), heard))
-    assert len(found) == len(expected)
-    assert dict(found) == expected
-    assert (join.waiting, join.duplicates) == (0, duplicates)
+    join = Join(records, receiver.astype(np.int16), GATE)
+
+    rows = rng.permutation(len(join))
+    bursts, found = join.bursts(rows), {}
+    assert (bursts.latents[..., 0] == bursts.t_cir * 3).all()
+    for i, heard in enumerate(bursts.heard):
+        own = zip(bursts.receiver[i, heard], bursts.t_cir[i, heard], strict=True)
+        found[bursts.tag[i], join.start[rows[i]]] = dict(own)
+    assert (len(join), found) == (len(expected), expected)
+    assert (join.copies - join.size).sum() == len(copies)
+    marks = np.where(rng.random(receivers) < 3 / receivers, origin + 90 * GATE, FAR)
+    marks[receiver[0]] = -FAR
+    complete = [
+        all(r in found[tag, start] or marks[r] > start + GATE for r in range(receivers))
+        for tag, start in zip(join.tag, join.start, strict=True)
+    ]
+    assert join.complete(marks).tolist() == complete
 
 
-def test_a_burst_waits_for_a_receiver_until_its_watermark_or_the_deadline():
-    join = Join(3, GATE)
-    for receiver in (0, 1):
-        join.add(receiver, records((7, 5000), (8, 9000)), arrival_ns=100)
-    assert join.take(np.array([FAR, FAR, 5500]), overdue_ns=100) is None
-    assert join.take(np.array([FAR, FAR, 6001]), overdue_ns=100).bursts.tag.tolist() == [7]
-    assert (join.oldest_ns(0), join.oldest_ns(2)) == (100, FAR)
-    assert join.take(np.array([FAR, FAR, 6001]), overdue_ns=101).bursts.tag.tolist() == [8]
+def ids(tag, time):
+    return BurstIds(np.asarray(tag, np.uint32), time & BASE.mask, time * 10)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_log_holds_just_what_was_added(seed):
-    rng, log = np.random.default_rng(seed), BurstLog(GATE)
-    tag = rng.integers(0, 9, 30_000).astype(np.uint32)
-    time, added = np.arange(30_000) * 3 * GATE, rng.random(30_000) < 0.5
-    for rows in rng.permutation(np.flatnonzero(added)[:14_000].reshape(70, -1)):
-        log.add(tag[rows], time[rows])
+def test_the_log_holds_just_what_was_added_through_wraps(seed):
+    rng, log = np.random.default_rng(seed), BurstLog(BASE)
+    tag, added = rng.integers(0, 3, 30_000), rng.random(30_000) < 0.5
+    time = np.arange(30_000) << 17  # the same counters come again after each wrap
     added[np.flatnonzero(added)[14_000:]] = False
-    asked = rng.choice(30_000, 500, replace=False)
-    jitter = rng.integers(-GATE, GATE + 1, 500)
-    assert (log.holds(tag[asked], time[asked] + jitter) == added[asked]).all()
-    assert not log.holds(tag[asked] + 9, time[asked]).any()
+    for rows in rng.permutation(np.flatnonzero(added).reshape(70, -1)):
+        log.add(ids(tag[rows], time[rows]))
+    for asked in np.array_split(np.arange(30_000), 30):
+        jitter = rng.integers(-GATE, GATE + 1, len(asked))
+        assert (log.holds(ids(tag[asked], time[asked] + jitter)) == added[asked]).all()
+        assert not log.holds(ids(tag[asked] + 9, time[asked])).any()
 
 
-def test_the_log_says_what_it_has_forgotten(monkeypatch):
-    monkeypatch.setattr(burst_log, "MAX_BURSTS", 2 * burst_log.BLOCK)
-    log, time = BurstLog(GATE), np.arange(5 * burst_log.BLOCK) * 3 * GATE
-    tag = np.zeros(len(time), np.uint32)
-    log.add(tag, time)
-    assert (log.holds(tag, time) == (time > log.forgotten)).all()
-    assert log.forgotten > 0
+def test_the_log_says_what_it_has_forgotten():
+    log, time = BurstLog(BASE, 2 * burst_log.BLOCK), np.arange(5 * burst_log.BLOCK) * 30 * GATE + 9
+    log.add(everything := ids(np.zeros(len(time)), time))
+    assert (log.holds(everything) == (everything.when_ns > log.forgotten_ns - SAME_NS)).all()
+    assert log.forgotten_ns > SAME_NS
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_spans_cover_just_what_was_added(seed):
+    rng, spans, covered = np.random.default_rng(seed), Spans(), np.zeros(1000, bool)
+    for first, length in rng.integers([3, 0], [900, 40], (30, 2)):
+        spans.add(first, first + length)
+        covered[first - 2 : first + length + 3] = True
+        assert (spans.near(np.arange(1000), 2) == covered).all()

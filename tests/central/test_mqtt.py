@@ -19,7 +19,7 @@ from cirloc_central.outputs.mqtt import Mqtt
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.errors import CirlocError
 from tests.outputs import MANIFEST, SITE, positions, until
-from tests.support import PATIENT, free_port, replay
+from tests.support import free_port, replay
 
 MOSQUITTO = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
 
@@ -102,7 +102,7 @@ def test_locations_follow_omlox_and_the_rate_limit(broker):
             "provider_id": "1",
             "timestamp_generated": "2027-01-15T08:00:00.123Z",
             "crs": "local",
-            "accuracy": 0.25,
+            "accuracy": 0.125,
             "speed": 5,
             "properties": {"z_assumed": True, "name": "forklift"},
         },
@@ -172,7 +172,7 @@ def test_unsafe_or_malformed_brokers_are_refused(url, message):
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
 def test_a_real_server_feeds_the_broker_and_prometheus(broker, local, recording):
     ports = free_port(), free_port()
-    server = local.start_server("--mqtt", broker.url, "--metrics", ports[0], *PATIENT)
+    server = local.start_server("--mqtt", broker.url, "--metrics", ports[0])
     server.logged("MQTT broker at .* (is connected)")
     for name in local.site.names:
         local.start_agent(name, *["--metrics", ports[1]] * (name == "0"))

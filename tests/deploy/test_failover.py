@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
+from cirloc_central.joining.join import by_tag_and_time
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_deploy.hosts.deployment import Settings, deploy
 from cirloc_deploy.rehearsal import replay
@@ -26,11 +27,12 @@ from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_shared.site import read_site
+from cirloc_shared.timebase import GATE_S, TimeBase
 from cirloc_training.calibration import calibrate
 from cirloc_training.simulator import Scene, Track, simulate
 from cirloc_training.simulator.scene import site_toml
 from tests.outputs import MANIFEST
-from tests.support import assert_books_balance
+from tests.support import assert_books_balance, assert_once_on_time
 from tests.units import command_of, free_ports
 
 pytestmark = [
@@ -72,9 +74,7 @@ class Plant:
 
     def start(self, unit):
         words, variables = command_of(self.folder / "out/127.0.0.1", unit)
-        env = (
-            os.environ | variables | {"CIRLOC_DEADLINE_MS": "200"}
-        )  # the processes share a machine
+        env = os.environ | variables
         with (self.folder / f"{unit}.log").open("ab") as log:
             options = {"env": env, "stdout": log, "stderr": log, "start_new_session": True}
             self.running[unit] = subprocess.Popen(words, **options)
@@ -110,6 +110,8 @@ def test_a_shard_is_back_within_seconds_of_a_kill_a_return_or_a_freeze(
         fpgas = stack.enter_context(closing(Fpgas(plant.site, targets)))
         subscription = Client(*plant.shards, tls=plant.tls).subscribe(late=True)
         collector = stack.enter_context(Collector(subscription))
+        direct = Client(*plant.servers, tls=plant.tls).subscribe(late=True, keep_repeats=True)
+        unfiltered = stack.enter_context(Collector(direct))
         pool, done = stack.enter_context(ThreadPoolExecutor(1)), []
         stack.callback(done.append, True)
         takes = schedule(source, np.arange(150), rate_hz=300, tags=30, seconds=120)
@@ -131,7 +133,10 @@ def test_a_shard_is_back_within_seconds_of_a_kill_a_return_or_a_freeze(
         outcome = trial.result()
         assert_books_balance(Client(*plant.servers, tls=plant.tls))
 
-    assert len(np.unique(outcome.burst)) == len(outcome.burst)
+    assert_once_on_time(outcome)  # as the client merges them; the servers repeat only as late
+    sent = unfiltered.taken()[0]
+    sent = sent[~sent.late]
+    assert by_tag_and_time(sent.tag, sent.counter, TimeBase.of(SCENE.radio).ticks(GATE_S))[1].all()
     live, breaks = ~outcome.positions.late, 0
     for shard in range(SHARDS):
         arrived_s = outcome.arrived_s[live & (outcome.positions.tag % SHARDS == shard)]

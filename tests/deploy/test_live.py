@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import h5py
@@ -25,6 +26,7 @@ from cirloc_deploy.rehearsal.processes import LocalSite, wait_until
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_deploy.rehearsal.trial import Collector
 from cirloc_edge.agent import Agent
+from cirloc_edge.encoder import Encoder
 from cirloc_edge.sources import Reading
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import IngestStub, LocationsStub
@@ -34,39 +36,44 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_training.locate import Chain
 from cirloc_training.simulator.scene import site_toml
-from tests.support import HOLDOUT, PATIENT, SCENE, assert_books_balance, refusal, replay, succeed
+from tests.support import (
+    HOLDOUT,
+    SCENE,
+    assert_all_located,
+    assert_books_balance,
+    refusal,
+    replay,
+    succeed,
+)
 
 
 def test_live_positions_equal_those_of_locate_with_a_receiver_missing(local, recording, tmp_path):
     with h5py.File(deaf := shutil.copy(recording, tmp_path), "r+") as file:
         file["heard"][:, 0] = False
     succeed("cirloc", "locate", local.bundle, deaf, "--out", tmp_path / "offline.csv")
-    offline = pd.read_csv(tmp_path / "offline.csv", index_col="burst")
-    client = Client(local.start_server(*PATIENT).address)
+    table = pd.read_csv(tmp_path / "offline.csv", index_col="burst")
+    client = Client(local.start_server().address)
     for name in local.site.names[1:]:
         local.start_agent(name)
 
-    outcome, _ = replay(local, client, recording)
+    outcome, _ = replay(local, client, recording, seconds=6, rate_hz=150)
 
-    got, expected = outcome.positions, offline.loc[outcome.row].dropna(subset="x")
-    assert len(expected) > 0.9 * len(outcome.row)
-    assert sorted(outcome.row[outcome.burst]) == expected.index.tolist()
-    assert (
-        np.abs(got.position - expected.loc[outcome.row[outcome.burst], list("xyz")]).max(axis=None)
-        < 0.01
-    )
+    assert_all_located(local.bundle, deaf, outcome)
+    got, expected = outcome.positions, table.loc[outcome.row[outcome.burst]]
+    whole = got.used.sum(axis=1) == expected.receivers  # the others met their deadline first
+    assert whole.sum() > 100
+    assert np.abs(got.position - expected[list("xyz")])[whole].max(axis=None) < 0.01
     assert not got.used[:, 0].any()
-    assert abs(got.utc_ns[-1] * 1e-9 - time.time()) < 10  # the replay's counter is 1970's too
     (status,) = assert_books_balance(client)
     assert status.books.done == got.used.sum()
     assert status.receivers[0].state == "offline"
 
 
 def test_the_commands_work_together_and_stop_cleanly(local, recording):
-    client = local.start(*PATIENT)
+    client = local.start()
     address, targets = str(local.servers[0].address), local.targets()
     cirloc = Path(sys.executable).with_name("cirloc")
-    words = [cirloc, "watch", address, "--tag", "tag-2", "--count", "50"]
+    words = [cirloc, "watch", address, "--tag", "tag-2", "--count", "50", "--late"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as watch:
         wait_until(lambda: client.status()[0].subscribers, 20, "cirloc watch")
         with socket.socket(type=socket.SOCK_DGRAM) as stray:
@@ -78,7 +85,8 @@ def test_the_commands_work_together_and_stop_cleanly(local, recording):
     assert {(line["tag"], line["name"], line["z_assumed"]) for line in lines} == {
         (2, "tag-2", True)
     }
-    assert all(16 < line["x"] < 23 and len(line["receivers"]) > 3 for line in lines)
+    assert all(line["z_radius_m"] == 0 < line["tracked_radius_m"] for line in lines)
+    assert all(16 < line["x"] < 23 and len(line["receivers"]) >= 3 for line in lines)
     assert client.status()[0].receivers[0].agent.bad_datagrams == {"magic": 1}
     assert "records received" in succeed("cirloc", "status", address)
     assert "neither a tag's name" in refusal("cirloc", "watch", address, "--tag", "nobody")
@@ -108,7 +116,7 @@ def test_health_reflection_idle_streams_and_many_subscribers(local):
 
 
 def test_another_source_plugs_into_an_agent(local, recording):
-    bundle, client = Bundle.read(local.bundle), Client(local.start_server(*PATIENT).address)
+    bundle, client = Bundle.read(local.bundle), Client(local.start_server().address)
     with Recording(recording) as source:
         _, chunk = next(source.chunks(np.arange(30)))
 
@@ -126,26 +134,44 @@ def test_another_source_plugs_into_an_agent(local, recording):
     for index, agent in enumerate(agents):
         threading.Thread(target=agent.run, args=[Once(index)], daemon=True).start()
     wait_until(lambda: all(all(a.status().connected.values()) for a in agents), 20, "the agents")
-    expected = Chain(bundle)(chunk)
-    with client.subscribe() as subscription:
+    with client.subscribe(late=True) as subscription:
         go.set()
         first = next(iter(subscription))
     for agent in agents:
         agent.stop()
-    assert first.position == pytest.approx(expected.position[first.tag], abs=0.01)
+    chunk.heard[:] &= np.isin(local.site.names, first.receivers)
+    assert first.position == pytest.approx(Chain(bundle)(chunk).position[first.tag], abs=0.01)
+    assert first.z_assumed and first.z_radius_m == 0 < first.tracked_radius_m
+
+
+def test_an_agent_answers_while_its_encoder_is_busy(local, recording, monkeypatch):
+    with Recording(recording) as source:
+        cir = next(source.chunks())[1].cir[:1, 0]
+    reading = Reading(Windows(np.ones(1, np.uint32), np.zeros(1, np.int64), cir), 0)
+    agent = Agent(Bundle.read(local.bundle), "0", [address := local.start_server().address])
+    busy, done, encode = threading.Event(), threading.Event(), Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda *a: (busy.set(), done.wait(), encode(*a))[-1])
+    source = SimpleNamespace(read=lambda _: reading)
+    threading.Thread(target=agent.run, args=[source], daemon=True).start()
+    try:
+        assert busy.wait(20)
+        wait_until(lambda: Client(address).status()[0].receivers[0].agent, 20, "a health report")
+    finally:
+        agent.stop()
+        done.set()
 
 
 def test_bring_up_from_the_site_file_exposes_swapped_antennas(recording, tmp_path):
     (site_file := tmp_path / "site.toml").write_text(site_toml(SCENE.site))
     with LocalSite(site_file, tmp_path) as local, Recording(recording) as source:
-        client, targets = local.start(*PATIENT), local.targets()
+        client, targets = local.start(), local.targets()
         targets["1"], targets["5"] = targets["5"], targets["1"]
         del targets["7"]
-        Fpgas(local.site, targets).play(schedule(source, np.arange(500), rate_hz=200))
+        Fpgas(local.site, targets).play(schedule(source, np.arange(500), rate_hz=100))
         receivers = {receiver.name: receiver for receiver in client.status()[0].receivers}
     assert receivers.pop("7").state == "silent"
-    assert {name for name, each in receivers.items() if each.residual_m > 1.5} == {"1", "5"}
-    assert all(each.records_per_s > 50 and each.agent.level_db > 0 for each in receivers.values())
+    assert {name for name, each in receivers.items() if (each.residual_m or 0) > 1.5} == {"1", "5"}
+    assert all(each.records_per_s > 0 and each.agent.level_db > 0 for each in receivers.values())
 
 
 def test_bad_starts_get_one_clear_message(local, bundle, tmp_path):

@@ -19,7 +19,7 @@ def test_memory_stays_flat(local, recording, tmp_path):
     options, rng = ("--history", tmp_path / "history"), random.Random(0)
     client = local.start(*options)
     address, ports, sizes = client.servers[0], local.targets(), []
-    with replaying(local, client, recording, SECONDS, rate_hz=300, late=True) as running:
+    with replaying(local, client, recording, rate_hz=300, crashes=True) as running:
         end_s = time.monotonic() + SECONDS
         while (left_s := end_s - time.monotonic()) > 20:
             # Agent 0 is never killed, nor the server after the first quarter: a leak would show.

@@ -11,7 +11,7 @@ from cirloc_deploy.rehearsal.trial import Collector
 from cirloc_shared.columns import Windows
 from cirloc_shared.datagram import Codec
 from cirloc_shared.recording import Recording
-from tests.support import SCENE, assert_books_balance
+from tests.support import SCENE, UTC_ERROR_S, assert_books_balance
 
 pytestmark = pytest.mark.faults
 CODEC, TICK_HZ = Codec(SCENE.radio.taps), SCENE.radio.tick_rate_hz
@@ -20,7 +20,7 @@ CODEC, TICK_HZ = Codec(SCENE.radio.taps), SCENE.radio.tick_rate_hz
 @pytest.fixture(scope="module")
 def running(bundle, tmp_path_factory):
     with LocalSite(bundle, tmp_path_factory.mktemp("site")) as local:
-        yield local, local.start("--deadline-ms", 200)
+        yield local, local.start()
 
 
 class Faulty(Fpgas):
@@ -96,13 +96,18 @@ def clipped(fpgas, receiver, datagrams):
 def test_no_stall_and_no_confident_wrong_position(running, recording, fault):
     local, client = running
     rows = np.arange(0, 4400, 4)
-    with Recording(recording) as source, Collector(client.subscribe()) as collector:
+    with (
+        Recording(recording) as source,
+        Collector(client.subscribe(late=True, keep_repeats=True)) as collector,
+    ):
         # A tag for each burst, so that its position is known for its own whatever the clocks say.
-        Faulty(local, fault).play(schedule(source, rows, rate_hz=500, tags=len(rows)))
+        (fpgas := Faulty(local, fault)).play(schedule(source, rows, rate_hz=500, tags=len(rows)))
+        assert_books_balance(client)
         collector.wait_for(len(rows), 0.5)
-        got, arrived_s = collector.taken()
+        got, _ = collector.taken()
         error_m = np.hypot(*(got.position - source.truth()[rows[got.tag - 1]])[:, :2].T)
     assert len(set(got.tag)) == len(got) > 0.8 * len(rows)
-    assert np.diff(arrived_s).max() < 0.5
+    assert got.late.mean() < 0.5  # the site has not stalled
+    sent_s = fpgas.started_s + got.tag / 500 + time.time() - time.monotonic()
+    assert np.abs(got.utc_ns * 1e-9 - sent_s)[~got.time_in_doubt].max(initial=0) < UTC_ERROR_S
     assert np.mean(error_m > np.maximum(1, 3 * got.radius_m)) <= 0.001
-    assert_books_balance(client)

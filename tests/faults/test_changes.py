@@ -1,6 +1,5 @@
 """Upgrades and drift, while the site runs."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +12,11 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import write_recording
 from cirloc_training.simulator import Simulator
 from tests.support import (
-    PATIENT,
     SCENE,
+    assert_all_located,
     assert_books_balance,
-    longest_gap_s,
     metrics,
+    offline,
     refusal,
     replay,
     replaying,
@@ -35,28 +34,30 @@ def restart(local, *options):
 
 
 def test_an_upgrade_and_going_back_leave_no_gap(local, recording, other_bundle):
-    client = local.start(*PATIENT)
+    client = local.start()
     address, old, new = client.servers[0], Bundle.read(local.bundle), Bundle.read(other_bundle)
     assert "nothing to go back to" in refusal("cirloc", "rollback", address)
-    with replaying(local, client, recording, 11, rate_hz=300) as running:
+    with replaying(local, client, recording, rate_hz=300) as running:
         assert "new encoders" in succeed("cirloc", "upgrade", other_bundle, address)
         assert client.status()[0].encoder_id == new.encoder_id
         assert f"to {old.id}" in succeed("cirloc", "rollback", address)
-        assert not running.done()
+    assert f"already runs {old.id}" in succeed("cirloc", "rollback", address)
     outcome, truth = running.result()
     (status,) = assert_books_balance(client)
-    assert longest_gap_s(outcome) < 0.2
-    assert status.positions == len(set(outcome.burst)) > 0.97 * len(outcome.row)
+    located = offline(local.bundle, recording, outcome).located
+    assert status.positions == len(outcome.burst) > 0.995 * located.sum()
     assert metrics(outcome, truth).confident_wrong <= 0.001
     assert "retired encoder" not in status.books.dropped
 
+    assert next(restart(local).rollback()).new_bundle_id == old.id
     head_only = Bundle(replace(old.manifest, accuracy_m={}), old.files)
-    assert not next(client.upgrade(head_only)).encoders_changed
+    client.upgrade(head_only)  # it is done without asking for the result
+    assert client.status()[0].encoder_id == old.encoder_id
     assert restart(local).status()[0].bundle_id == head_only.id != old.id
 
 
 def test_a_bundle_that_fails_its_checks_changes_nothing(local, recording, other_bundle):
-    client, new = local.start(*PATIENT), Bundle.read(other_bundle)
+    client, new = local.start(), Bundle.read(other_bundle)
     manifest, encoders = new.manifest, new.manifest.encoders
     swapped = encoders | {"1": replace(encoders["1"], file=encoders["2"].file)}
     moved = replace(manifest.test, position=tuple((0, 0, 0) for _ in manifest.test.position))
@@ -66,10 +67,24 @@ def test_a_bundle_that_fails_its_checks_changes_nothing(local, recording, other_
         (replace(manifest, site=replace(manifest.site, name="elsewhere")), "another site"),
     ]:
         with pytest.raises(CirlocError, match=f"nothing changed.*{message}"):
-            next(client.upgrade(Bundle(broken, new.files)))
+            client.upgrade(Bundle(broken, new.files))
     outcome, _ = replay(local, client, recording)
     assert client.status()[0].bundle_id == Bundle.read(local.bundle).id
-    assert outcome.positions.used.mean() > 0.9
+    assert_all_located(local.bundle, recording, outcome)
+
+
+@pytest.mark.parametrize("damaged", ["state.json", "manifest.json"])
+def test_a_damaged_state_gives_an_alarm_until_the_next_upgrade(local, tmp_path, damaged):
+    old = Bundle.read(local.bundle)
+    new = Bundle(replace(old.manifest, accuracy_m={}), old.files)
+    Client(local.start_server().address).upgrade(new)
+    next((tmp_path / "state").rglob(damaged)).write_bytes(b"")
+    for _ in range(2):
+        (status,) = (client := restart(local)).status()
+        assert (status.bundle_id, [alarm.kind for alarm in status.alarms]) == (old.id, ["state"])
+    client.upgrade(new)
+    (status,) = restart(local).status()
+    assert (status.bundle_id, status.alarms) == (new.id, ())
 
 
 def test_drift_is_followed_and_kept_and_a_replaced_receiver_returns(local, recording, tmp_path):
@@ -79,30 +94,34 @@ def test_drift_is_followed_and_kept_and_a_replaced_receiver_returns(local, recor
         write_recording(tmp_path / name, SCENE.site, radio.chunks(), radio.reference())
         return tmp_path / name
 
-    def error_m(path, settling_s, seconds):
-        outcome, truth = replay(local, client, path, seconds=seconds, tags=20)
-        assert metrics(outcome, truth).confident_wrong <= 0.001
-        settled = outcome.arrived_s > outcome.due_s[0] + settling_s
-        return np.hypot(*(outcome.positions.position - truth)[settled, :2].T).mean(), outcome
+    def error_m(path):
+        """Of the positions that all receivers are in."""
+        outcome, truth = replay(local, client, path, rate_hz=250, tags=20)
+        whole = outcome.positions.used.all(axis=1)
+        return np.median(np.hypot(*(outcome.positions.position - truth)[whole, :2].T))
+
+    def follows(delay_s):
+        found_ns = np.array([receiver.drift_ns for receiver in client.status()[0].receivers])
+        return np.ptp(found_ns - delay_s * 1e9) < 1
+
+    def state():
+        return client.status()[0].receivers[5].state
 
     drift_s = np.random.default_rng(0).permutation(np.linspace(-10e-9, 10e-9, 8))
-    client = local.start(*PATIENT)
-    undrifted_m, _ = error_m(recording, 0, 1.8)
-    for share in (0.1, 0.3):
-        replay(local, client, drifted(f"{share}.h5", share * drift_s), seconds=1)
-    warm = drifted("warm.h5", drift_s)
-    replay(local, client, warm, seconds=1.5)
-    assert error_m(warm, 0, 1.8)[0] < 1.2 * undrifted_m
+    client = local.start()
+    undrifted_m = error_m(recording)
+    with replaying(local, client, warm := drifted("warm.h5", drift_s), rate_hz=100):
+        wait_until(lambda: follows(drift_s), 30, "the drift to be found")
+    assert error_m(warm) < 1.3 * undrifted_m
 
-    time.sleep(0.7)
-    client = restart(local, *PATIENT)
-    found_ns = np.array([receiver.drift_ns for receiver in client.status()[0].receivers])
-    assert np.ptp(found_ns - drift_s * 1e9) < 0.7
+    client = restart(local)
+    assert follows(drift_s)
     wait_until(lambda: all(r.state != "offline" for r in client.status()[0].receivers), 9, "agents")
 
-    after_m, outcome = error_m(drifted("new.h5", drift_s + 100e-9 * (np.arange(8) == 5)), 5, 6.8)
-    since_s = outcome.arrived_s - outcome.due_s[0]
-    assert not outcome.positions.used[(since_s > 1.5) & (since_s < 2.5), 5].any()
-    assert outcome.positions.used[since_s > 5, 5].mean() > 0.9
-    assert after_m < 1.2 * undrifted_m
-    assert [alarm.kind for alarm in assert_books_balance(client)[0].alarms] == ["recalibrated"]
+    replaced = drifted("new.h5", drift_s := drift_s + 100e-9 * (np.arange(8) == 5))
+    with replaying(local, client, replaced, rate_hz=100) as running:
+        wait_until(lambda: state() == "left out", 30, "the receiver to be left out")
+        wait_until(lambda: state() == "ok" and follows(drift_s), 30, "the receiver to return")
+    assert np.sum(~running.result()[0].positions.used[:, 5]) > 100
+    assert error_m(replaced) < 1.3 * undrifted_m
+    assert "recalibrated" in {alarm.kind for alarm in assert_books_balance(client)[0].alarms}

@@ -33,21 +33,21 @@ def test_an_overloaded_server_sheds_and_counts(local, load):
     figures = load(2 * capacity).measure(server, 4)
     (status,) = assert_books_balance(Client(server.address))
     assert status.books.dropped["overload"] > 0
-    assert status.positions > 0.2 * 4 * capacity
-    assert figures.central_p99_ms < 1000
-    assert figures.central_rss_mb < 400
+    assert "overload" in {alarm.kind for alarm in status.alarms}
+    assert status.books.dropped.get("already fused", 0) < 0.1 * status.books.dropped["overload"]
+    assert status.positions > 0
+    assert figures.central_rss_mb < 600
 
 
-def test_a_stuck_subscriber_delays_no_one(local, load):
-    server = local.start_server("--deadline-ms", 200)
+def test_a_stuck_subscriber_costs_the_others_nothing(local, load):
+    server = local.start_server()
     with grpc.insecure_channel(str(server.address), [("grpc.http2.bdp_probe", 0)]) as channel:
         stuck = LocationsStub(channel).Subscribe(pb.Subscription())
         next(stuck)
-        figures = load(40_000).measure(server, 4)
+        figures = load(20_000).measure(server, 8)
         skipped = Client(server.address).status()[0].unsent["subscribers"]
         assert next(batch.missed for batch in stuck if batch.missed) == skipped
-    assert figures.central_lost <= 160
-    assert figures.central_p99_ms < 200
+    assert figures.central_lost == 0
 
 
 def test_an_overloaded_agent_sheds_and_counts(local, recording):

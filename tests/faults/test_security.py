@@ -8,7 +8,7 @@ from cirloc_protos.cirloc_pb2_grpc import IngestStub
 from cirloc_shared import channels, wire
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
-from tests.support import PATIENT, replay
+from tests.support import assert_all_located, replay
 
 pytestmark = pytest.mark.faults
 
@@ -18,7 +18,7 @@ def test_each_identity_can_do_its_own_job_and_no_other(local, recording, tmp_pat
     issue(local.site, tls, subscribers=["erp"], admins=["ops"], days=20)
     issue(local.site, stranger, subscribers=["erp"])
     (stranger / "subscriber-erp" / "ca.pem").write_bytes((tls / "server" / "ca.pem").read_bytes())
-    address = local.start_server("--tls", tls / "server", *PATIENT).address
+    address = local.start_server("--tls", tls / "server").address
     local.start_agent("0", "--tls", tls / "agent-1").logged("(needs a certificate for agent:0)")
     for name in local.site.names:
         local.start_agent(name, "--tls", tls / f"agent-{name}")
@@ -26,15 +26,15 @@ def test_each_identity_can_do_its_own_job_and_no_other(local, recording, tmp_pat
 
     outcome, _ = replay(local, subscriber, recording)
 
-    assert outcome.positions.used.mean() > 0.9
+    assert_all_located(local.bundle, recording, outcome)
     alarms = {(alarm.kind, alarm.subject) for alarm in subscriber.status()[0].alarms}
     assert {("certificate", "server"), ("certificate", "agent:3")} <= alarms
     assert next(Client(address, tls=tls / "admin-ops").upgrade(bundle)).new_bundle_id == bundle.id
     with pytest.raises(CirlocError, match="not for agent:1"):
         Client(address, tls=tls / "agent-1").subscribe()
-    for change in (subscriber.upgrade(bundle), subscriber.rollback()):
+    for change in (lambda: subscriber.upgrade(bundle), subscriber.rollback):
         with pytest.raises(CirlocError, match="for admin, not for subscriber:erp"):
-            next(change)
+            change()
     hello = pb.Up(hello=wire.hello(bundle.manifest, bundle.encoder_id, receiver="0"))
     with (
         channels.open_channel(address, channels.Security(tls / "subscriber-erp")) as channel,

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cirloc_central.engine import Engine, Sender
+from cirloc_central.engine import Engine
 from cirloc_central.locating.pipeline import Pipeline
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import schema, wire
@@ -22,6 +22,7 @@ from cirloc_shared.preparation import Preparation
 from cirloc_shared.site import Radio, Receiver, ReferenceTag, Site
 
 INPUTS = int(os.environ.get("FUZZ_INPUTS", 5000))
+MS = 1_000_000
 ODD = [None, True, -1, 0, 2**70, 10**400, 1e308, float("nan"), "", "\0", "\ud800", [], [[]], {}]
 
 
@@ -48,21 +49,26 @@ def test_datagrams():
 
 def test_batches_through_the_whole_engine(bundle):
     loaded = Bundle.read(bundle)
-    engine = Engine(Pipeline(loaded), 20)
-    senders = [Sender(name, 0) for name in loaded.manifest.site.names]
-    for sender in senders:
-        engine.connect(sender, False, 0)
+    engine, sessions = Engine(Pipeline(loaded), 20 * MS, 0), {}
     batch = pb.Batch(sequence=1, encoder_id=loaded.encoder_id, age_us=2**40, has_backlog=True)
+    batch.watermark_ns, batch.in_doubt = 1, True
     records = Records(np.uint32([1, 2]), np.int64([2**50, 2**50 + 9]), np.ones((2, 8), np.int8))
-    wire.Packer(engine.base.mask).pack(records, 2**50, batch)
-    batch.backlog = False
-    for now, data in enumerate(mutants(batch.SerializeToString())):
+    wire.Packer(2**56 - 1).pack(records, 2**50, batch)
+    batch.forget_tags = True
+    for index, name in enumerate(loaded.manifest.site.names):  # some are of release 0.1.0
+        ping = pb.Ping() if index % 3 else None
+        hello = wire.hello(loaded.manifest, loaded.encoder_id, receiver=name, ping=ping)
+        sessions[index] = engine.connect(hello, 0)
+    for count, data in enumerate(mutants(pb.Up(batch=batch).SerializeToString())):
+        session, now = sessions[count % len(sessions)], count * MS
         with suppress(CirlocError, DecodeError):
-            engine.add(senders[now % len(senders)], pb.Batch.FromString(data), wire.Unpacker(), now)
-        if now % 50 == 0:
+            engine.receive(session, pb.Up.FromString(data), now)
+        session.next()
+        if count % 50 == 0:
             for positions, _ in engine.step(lambda now=now: now, 0):
                 assert np.isfinite(positions.tracked).all()
-    books = engine.books()
+            engine.acknowledge(None, 0)
+    books = engine.assembler.books()
     assert 0 < books.received == books.done + books.waiting + sum(books.dropped.values())
 
 

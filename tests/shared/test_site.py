@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
+from cirloc_central.client import Client
+from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared import schema
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import MAX_TAG_ID, Radio, Receiver, Site, Tag, TagHeights
+from tests.support import succeed
 
 
 def site(receivers_z=(4, 5, 6), **keys):
@@ -49,6 +52,13 @@ def test_heights_that_cannot_be_are_refused(keys, message):
         site(**keys)
 
 
+def test_a_tag_with_a_height_needs_no_name():
+    tags = (Tag(1, height_m=1.0), Tag(2, height_m=1.0), Tag(3, "crane"))
+    assert site(tags=tags).tag_names == {3: "crane"}
+    with pytest.raises(CirlocError, match="name: this key is missing"):
+        Tag(4)
+
+
 def test_heights_survive_json_and_leave_no_trace_when_absent():
     given = site(floor_m=0.0, tags=(Tag(1, "crane", 9.0), Tag(2, "skid", 0.0), Tag(3, "worn")))
     assert schema.parse(Site, schema.to_json(given).encode(), "json", "test") == given
@@ -80,3 +90,10 @@ def test_known_heights_are_looked_up_like_a_dict(count):
     asked = random.permutation(np.tile(ids, 2))
     expected = [known.get(tag, np.nan) for tag in asked.tolist()]
     np.testing.assert_array_equal(TagHeights(site(tags=tags))(asked), expected)
+
+
+def test_a_server_takes_a_tag_with_no_name(tmp_path):
+    succeed("cirloc", "new-site", "--out", path := tmp_path / "site.toml")
+    path.write_text(path.read_text() + "[[tags]]\nid = 7\nheight_m = 2\n")
+    with LocalSite(path, tmp_path) as local, Client(local.start_server().address).subscribe([7]):
+        assert "Traceback" not in local.servers[0].log.read_text()

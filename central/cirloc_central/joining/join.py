@@ -1,23 +1,12 @@
-"""Joins the receivers' records into bursts. It does no I/O and reads no clock."""
-
-from dataclasses import dataclass
+"""Groups links into bursts. A *link* is one receiver's record of one burst."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.columns import Bursts, Columns, Records
+from cirloc_shared.columns import Bursts, Records
 
-FAR = np.iinfo(np.int64).max
+FAR = int(np.iinfo(np.int64).max) // 2
 """The watermark of a receiver that is not waited for; -FAR is that of one yet to report."""
-
-
-@dataclass(frozen=True, slots=True)
-class Joined(Columns):
-    """Bursts, in the order of time, with what the join knows of them."""
-
-    bursts: Bursts
-    start: NDArray[np.int64]  # [burst], the earliest t_CIR
-    arrival_ns: NDArray[np.int64]  # [burst], when its first record was added
 
 
 def by_tag_and_time(
@@ -37,74 +26,62 @@ def by_tag_and_time(
 
 
 class Join:
-    """A burst is the records of one tag whose t_CIR lie within `gate` fine ticks of each other.
+    """A burst is the links of one tag whose t_CIR lie within `gate` fine ticks of each other.
 
-    Times must be unwrapped. `latents` may have any type and shape after the first axis.
+    `records` and `receiver` are [link], and not empty. Times must be unwrapped; `latents` may
+    have any type and shape. If there is a `key` ([link]), it takes the tag's place in grouping.
+    The work grows with the links, and not with the number of receivers.
     """
 
-    def __init__(self, receivers: int, gate: int) -> None:
-        self.waiting = 0  # records
-        self.duplicates = 0  # records dropped because their receiver was in the burst already
-        self._receivers, self._gate = receivers, gate
-        self._parts: list[Records] = []
-        self._receiver = self._arrival_ns = np.empty(0, np.int64)  # of those that `take` left
-        self._added: list[tuple[int, int, int]] = []  # receiver, arrival and length of the rest
+    def __init__(
+        self,
+        records: Records,
+        receiver: NDArray[np.int16],
+        gate: int,
+        key: NDArray[np.uint32] | None = None,
+    ) -> None:
+        self._records, self._receiver, self._gate = records, receiver, gate
+        order, opens = by_tag_and_time(records.tag if key is None else key, records.t_cir, gate)
+        self._firsts, self._burst = np.flatnonzero(opens), np.cumsum(opens) - 1
+        self.tag = records.tag[order[self._firsts]]  # [burst]
+        self.start = records.t_cir[order[self._firsts]]  # [burst], the earliest t_CIR
+        # Within a burst, by receiver and then by time: the earliest of any duplicates counts.
+        pair = self._burst << 16 | receiver[order]
+        by_receiver = np.argsort(pair, kind="stable")
+        self._order, pair = order[by_receiver], pair[by_receiver]
+        self._counts = np.ones(len(order), bool)
+        self._counts[1:] = pair[1:] != pair[:-1]
+        self.size = np.add.reduceat(self._counts, self._firsts, dtype=np.int64)  # [burst]
+        self.copies = np.bincount(self._burst)  # [burst], its size with the duplicates
 
-    def add(self, receiver: int, records: Records, arrival_ns: int = 0) -> None:
-        if count := len(records):
-            self._parts.append(records)
-            self._added.append((receiver, arrival_ns, count))
-            self.waiting += count
+    def __len__(self) -> int:
+        return len(self.tag)
 
-    def oldest_ns(self, receiver: int) -> int:
-        """When the oldest waiting record of `receiver` was added; FAR if there is none."""
-        added = (arrival_ns for r, arrival_ns, _ in self._added if r == receiver)
-        return min([int(self._arrival_ns[self._receiver == receiver].min(initial=FAR)), *added])
+    def least(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[burst], the least of the `values` ([link]) of its links."""
+        return np.minimum.reduceat(values[self._order], self._firsts)
 
-    def take(self, watermarks: NDArray[np.int64], overdue_ns: int = -FAR) -> Joined | None:
-        """Remove the bursts that are ready, however few receivers heard them.
+    def complete(self, watermarks: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """[burst], true where each receiver has reported it or has its watermark past it."""
+        end = self.start + self._gate
+        not_past = np.sort(watermarks).searchsorted(end, "right")
+        if not not_past.any():
+            return np.ones(len(self), bool)
+        reported = self._counts & (watermarks[self._receiver[self._order]] <= end[self._burst])
+        return np.equal(not_past, np.add.reduceat(reported, self._firsts, dtype=np.int64))
 
-        A burst is ready once each receiver has reported it or has its watermark ([receiver],
-        fine ticks) past it, or if its first record arrived before `overdue_ns`.
-        """
-        if not self.waiting:
-            return None
-        records = self._gather()
-        order, opens = by_tag_and_time(records.tag, records.t_cir, self._gate)
-        firsts, burst = np.flatnonzero(opens), np.cumsum(opens) - 1
-        # Written backwards, so that of a receiver's duplicates the earliest stays.
-        source = np.full((len(firsts), self._receivers), -1)
-        source.ravel()[(burst * self._receivers + self._receiver[order])[::-1]] = order[::-1]
-        start = records.t_cir[order[firsts]]
-        arrival_ns = np.minimum.reduceat(self._arrival_ns[order], firsts)
-        ready = self.complete(source >= 0, start, watermarks) | (arrival_ns < overdue_ns)
-        if not ready.any():
-            return None
+    def links(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The indices of the links of the `chosen` bursts ([burst]), duplicates included."""
+        return self._order.compress(chosen[self._burst])
 
-        left = order[~ready[burst]]
-        self._parts = [records[left]]
-        self._receiver, self._arrival_ns = self._receiver[left], self._arrival_ns[left]
-        taken = np.flatnonzero(ready)
-        taken = taken[np.argsort(start[taken])]
-        source = source[taken]
-        heard = source >= 0
-        self.duplicates += self.waiting - len(left) - int(np.count_nonzero(heard))
-        self.waiting = len(left)
-        links, tag = records[source[heard]], records.tag[order[firsts[taken]]]
-        burst, receiver = np.nonzero(heard)
-        bursts = Bursts.from_links(tag, burst, receiver, links.t_cir, links.latents)
-        return Joined(bursts, start[taken], arrival_ns[taken])
-
-    def complete(
-        self, heard: NDArray[np.bool_], start: NDArray[np.int64], watermarks: NDArray[np.int64]
-    ) -> NDArray[np.bool_]:
-        """[burst], true where every receiver has reported the burst or is past it."""
-        return np.asarray((heard | (watermarks > start[:, None] + self._gate)).all(axis=1))
-
-    def _gather(self) -> Records:
-        if self._added:
-            receiver, arrival_ns, count = np.array(self._added, np.int64).T
-            self._receiver = np.concatenate([self._receiver, receiver.repeat(count)])
-            self._arrival_ns = np.concatenate([self._arrival_ns, arrival_ns.repeat(count)])
-            self._parts, self._added = [Records.concatenate(self._parts)], []
-        return self._parts[0]
+    def bursts(self, rows: NDArray[np.int64]) -> Bursts:
+        """The bursts with these indices, in that order."""
+        size = self.size[rows]
+        heard = np.arange(size.max(initial=1)) < size[:, None]
+        slot = (np.cumsum(self.size) - self.size)[rows, None] + np.arange(heard.shape[1])
+        link = self._order[self._counts].take(slot, mode="clip")
+        columns = (self._receiver, self._records.t_cir, self._records.latents)
+        receiver, t_cir, latents = (column.take(link, axis=0) for column in columns)
+        empty = np.nonzero(~heard)
+        receiver[empty] = t_cir[empty] = latents[empty] = 0
+        return Bursts(self.tag[rows], receiver, t_cir, latents, heard)

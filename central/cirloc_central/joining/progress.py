@@ -2,108 +2,146 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.join import FAR
-from cirloc_shared.timebase import RadioClock, TimeBase
+from cirloc_central.joining.timeline import QUORUM, RECENT_NS
 
-RECENT_NS = 1_000_000_000
-JUMP_S = 1.0
-"""A clock this far from the others' is wild; if most clocks jump so far, they have been reset."""
-SLEW = 1e-3
-"""How fast the radio's clock may fall behind the host's and still be followed."""
-
-
-class Mark(NamedTuple):
-    ticks: int = -FAR  # a watermark
-    read_ns: int = -FAR  # when the agent read it, on our clock
+GRACE_NS = 5_000_000_000
+"""After the first agent, those that this server has never seen have so long to come too."""
+RECONNECT_NS = 3_000_000_000
+"""What an agent needs, after an outage, to notice its end and to be heard again."""
+USUAL_TRANSIT_NS = 20_000_000
+MOST_EXTENSION_NS = 1_000_000_000
+LEAST_STRIDE_NS = 12_000_000
+"""A little over the time between two rounds of a server that is not held up."""
 
 
 class Progress:
-    """The *lead* is the watermark that half of the recently heard receivers have reached.
+    """Two marks for each receiver, in site time.
 
-    A receiver is waited for unless it has been behind the lead for longer than the deadline.
-    That one rule covers a dead, frozen or cut-off agent, a silent FPGA and a wild clock.
-    Times called `_ns` are readings of one monotonic clock.
+    Its *live mark* is the watermark of its latest live batch. A live burst waits for the receivers
+    that *keep up*: those that have not been behind the median live mark for a whole deadline.
+    That one rule covers a dead, frozen or cut-off agent and a silent FPGA.
+
+    Its *through mark* is the time up to which all its records are here, backlog included. Any other
+    burst waits for every receiver's, until that receiver has been away for longer than its backlog.
+
+    Deadlines run on `listened_ns`, which leaves out the time in which the server could not listen.
     """
 
-    def __init__(self, base: TimeBase, deadline_ns: int) -> None:
-        self.marks: dict[str, Mark] = {}  # of the connected receivers
-        self._base, self._deadline_ns = base, deadline_ns
-        self._jump = base.ticks(JUMP_S)
-        self._lead: Mark | None = None
-        self._leads = deque([(-FAR, -FAR)])  # when, and the lead; the first is a deadline old
+    def __init__(self, deadline_ns: int) -> None:
+        self.since_ns = 0  # since when this server has had the shard without a break
+        self.listened_ns = 0
+        self.lag_ns = 0  # how old even the quickest receiver's batches are when they are read
+        self._deadline_ns, self._paused_ns = deadline_ns, 0
+        self._least_lags_ns, self._second = deque([0], maxlen=3), 0  # in each of the last seconds
+        self._rows: dict[str, int] = {}
+        self._connected = self._keeps_up = np.zeros(0, bool)  # [receiver], as are the next lines
+        self._live = self._through = self._heard_ns = np.zeros(0, np.int64)
+        self._transit_ns = self._patience_ns = self._give_up_ns = np.zeros(0, np.int64)
+        self._leads = deque([(-FAR, -FAR)])  # `listened_ns`, and the median live mark then
 
-    def advance(self, now_ns: int) -> bool:
-        """Work out the lead, and say whether the clocks have been set back."""
-        recent = [mark for mark in self.marks.values() if mark.read_ns > now_ns - RECENT_NS]
-        reset = False
-        if len(recent) >= 3:
-            self._lead = sorted(recent)[-max(3, (len(recent) + 1) // 2)]
-            if reset := self._lead.ticks < self._leads[-1][1] - self._jump:
-                self._leads = deque([(-FAR, -FAR)])
-            self._leads.append((now_ns, self._lead.ticks))
-        while len(self._leads) > 1 and self._leads[1][0] <= now_ns - self._deadline_ns:
+    def rows(self, names: Sequence[str]) -> NDArray[np.intp]:
+        """Where these receivers stand in the arrays that the other methods give."""
+        for name in names:
+            self._rows.setdefault(name, len(self._rows))
+        if added := len(self._rows) - len(self._live):
+
+            def grown(column: NDArray[np.int64], value: int) -> NDArray[np.int64]:
+                return np.append(column, np.full(added, value))
+
+            self._connected = np.append(self._connected, np.zeros(added, bool))
+            self._keeps_up = np.append(self._keeps_up, np.zeros(added, bool))
+            self._live, self._through = grown(self._live, -FAR), grown(self._through, -FAR)
+            self._heard_ns, self._transit_ns = (
+                grown(self._heard_ns, -FAR),
+                grown(self._transit_ns, 0),
+            )
+            self._patience_ns = grown(self._patience_ns, 0)  # zero until it has connected
+            self._give_up_ns = grown(self._give_up_ns, -FAR)
+        return np.array([self._rows[name] for name in names])
+
+    def connect(self, name: str, backlog_ns: int, has_backlog: bool, now_ns: int) -> None:
+        row, patience_ns = self._rows[name], backlog_ns + RECONNECT_NS
+        if not self._connected.any():  # the shard has been down, or at another server
+            self.since_ns = now_ns
+            self._give_up_ns = now_ns + np.maximum(self._patience_ns, GRACE_NS)
+        if has_backlog:  # then those that are yet to come may have one too
+            unseen = self._patience_ns == 0
+            self._give_up_ns[unseen] = self._give_up_ns[unseen].clip(self.since_ns + patience_ns)
+        self._connected[row], self._live[row] = True, -FAR
+        self._patience_ns[row], self._give_up_ns[row] = patience_ns, now_ns + patience_ns
+
+    def disconnect(self, name: str) -> None:
+        self._connected[self._rows[name]] = False
+
+    def report_live(self, name: str, mark: int, read_ns: int, now_ns: int) -> None:
+        row = self._rows[name]
+        self._live[row], self._heard_ns[row], self._transit_ns[row] = mark, now_ns, now_ns - read_ns
+
+    def report_through(self, name: str, mark: int | None, now_ns: int) -> None:
+        """Any batch shows that its agent is there; with a backlog before it, it has no `mark`."""
+        row = self._rows[name]
+        self._give_up_ns[row] = now_ns + self._patience_ns[row]
+        if mark is not None:
+            self._through[row] = mark
+
+    def begin_round(self, now_ns: int) -> None:
+        stride_ns = min(now_ns - self._paused_ns, max(LEAST_STRIDE_NS, self._deadline_ns // 2))
+        self.listened_ns += stride_ns
+        self.lag_ns = max(0, self.lag_ns - stride_ns)
+        recent = self._connected & (self._heard_ns > now_ns - RECENT_NS)
+        marks = np.sort(self._live[recent])
+        if len(marks) >= QUORUM:
+            self.lag_ns = max(self.lag_ns, int(self._transit_ns[recent].min()))
+            self._leads.append((self.listened_ns, int(marks[-max(QUORUM, (len(marks) + 1) // 2)])))
+        else:
+            self.lag_ns = 0
+        if now_ns // 10**9 != self._second:
+            self._second = now_ns // 10**9
+            self._least_lags_ns.append(self.lag_ns)
+        self._least_lags_ns[-1] = min(self._least_lags_ns[-1], self.lag_ns)
+        overdue_ns = self.overdue_ns
+        while len(self._leads) > 1 and self._leads[1][0] < overdue_ns:
             self._leads.popleft()
-        return reset
+        self._keeps_up = self._connected & (self._live >= self._leads[0][1])
 
-    def steer(self, clock: RadioClock) -> None:
-        """Keep the radio's clock tied to the host's."""
-        if lead := self._lead:
-            # Delays on the way only ever make a watermark look old, so the earliest is the truest.
-            early = lead.ticks - clock.at(lead.read_ns)
-            slewed = max(early, -self._base.ticks(SLEW * 1e-9 * abs(lead.read_ns - clock.host_ns)))
-            clock.ticks = lead.ticks - early + (early if early < -self._jump else slewed)
-            clock.host_ns = lead.read_ns
+    def end_round(self, now_ns: int) -> None:
+        self._paused_ns = now_ns
 
-    def waited_for(self) -> list[str]:
-        """The receivers that are keeping up."""
-        return [name for name, mark in self.marks.items() if mark.ticks >= self._leads[0][1]]
+    @property
+    def overdue_ns(self) -> int:
+        """What arrived before this `listened_ns` has waited long enough.
 
-    def watermarks(self, receivers: Sequence[str], patient: bool = False) -> NDArray[np.int64]:
-        """For the join: of those that keep up or, if `patient`, of all that are connected."""
-        ticks = {n: self.marks[n].ticks for n in (self.marks if patient else self.waited_for())}
-        return np.array([ticks.get(name, FAR) for name in receivers])
+        If all batches are old when they are read, they have queued at the server, and some streams'
+        queues are longer than others'. The deadline grows, so that bursts stay whole.
+        """
+        extension_ns = min(2 * max(0, self.lag_ns - USUAL_TRANSIT_NS), MOST_EXTENSION_NS)
+        return self.listened_ns - self._deadline_ns - extension_ns
 
-    def state(self, receiver: str, clock: RadioClock | None, now_ns: int) -> str:
-        mark = self.marks[receiver]
-        if mark.read_ns < now_ns - 2 * RECENT_NS or clock is None:
-            return "silent"
-        return "wild clock" if abs(mark.ticks - clock.at(mark.read_ns)) > self._jump else "ok"
+    @property
+    def lasting_lag_ns(self) -> int:
+        """The lag that there has been throughout the last seconds, as on too small a host."""
+        return min(self._least_lags_ns)
 
+    def live_marks(self) -> NDArray[np.int64]:
+        """FAR for the receivers that do not keep up."""
+        return np.where(self._keeps_up, self._live, FAR)
 
-class BacklogProgress:
-    """The backlog of an outage is joined by watermarks alone, however long it takes to arrive."""
+    def keeping_up(self) -> list[str]:
+        return list(compress(self._rows, self._keeps_up.tolist()))
 
-    GRACE_NS = 2_500_000_000
-    """After one agent comes or goes, those that are absent have so long to come too."""
-    STALL_NS = 6_000_000_000
+    def complete_until(self, now_ns: int, only_connected: bool = False) -> int:
+        """The site time before which no more records are to be expected."""
+        awaited = self._give_up_ns > now_ns
+        if only_connected:
+            awaited &= self._connected
+        return int(self._through.min(initial=FAR, where=awaited))
 
-    def __init__(self) -> None:
-        self._marks: dict[str, int] = {}
-        self._changed_ns = self._moved_ns = -FAR
-
-    def connect(self, receiver: str, has_backlog: bool, now_ns: int) -> None:
-        self._marks[receiver], self._changed_ns = -FAR if has_backlog else FAR, now_ns
-
-    def disconnect(self, receiver: str, now_ns: int) -> None:
-        del self._marks[receiver]
-        self._changed_ns = now_ns
-
-    def report(self, receiver: str, watermark: int | None, has_backlog: bool, now_ns: int) -> None:
-        """`watermark` is that of a backlog batch, and None for a live one."""
-        if watermark is not None:
-            self._marks[receiver], self._moved_ns = watermark, now_ns
-        elif self._marks[receiver] == FAR:
-            self._marks[receiver] = -FAR
-        if not has_backlog:
-            self._marks[receiver] = FAR
-
-    def watermarks(self, receivers: Sequence[str], now_ns: int) -> NDArray[np.int64]:
-        if now_ns - self._moved_ns > self.STALL_NS:
-            return np.full(len(receivers), FAR)
-        absent = -FAR if now_ns - self._changed_ns < self.GRACE_NS else FAR
-        return np.array([self._marks.get(name, absent) for name in receivers])
+    def heard_ns(self, name: str) -> int:
+        """When the receiver's last live watermark arrived."""
+        return int(self._heard_ns[self._rows[name]])

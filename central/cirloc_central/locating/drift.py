@@ -1,4 +1,8 @@
-"""Follows each receiver's timing offset from the reference tags' first paths."""
+"""Follows each receiver's timing offset from the reference tags' first paths.
+
+Drift moves all the paths of a receiver alike. A rack or a person in the way changes only some, each
+by another amount. So a receiver's offset follows only what most of its paths agree on.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,20 +10,35 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_central.locating.reference_paths import (
+    MOST_BURSTS,
+    NEEDED_PERIOD_S,
+    Levels,
+    TagArrivals,
+    centred,
+)
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import nan_median, receiver_effects
 from cirloc_shared.columns import Bursts
 from cirloc_shared.status import Alarm
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 
-LEAST_BURSTS, MOST_BURSTS = 8, 1024  # of all reference tags, for one update
+Metres = NDArray[np.float64]
+
 DEAD_BAND_M = 0.05
 """A smaller change is not applied, so that noise on the reference tags never reaches positions."""
+SIGMAS = 4  # nor is one within so many standard errors
+SMALL_M = 0.25
+"""Paths that differ by less agree. A change beyond it is sudden, and needs two paths to show it."""
+LASTING_UPDATES = 3  # in a row, that must show a small change
 STEP_M = 25e-9 * LIGHT_M_PER_S
 """Temperature cannot move an offset so far between two updates: the receiver was replaced."""
 STEADY_UPDATES, STEADY_M = 6, 0.5  # what a replaced receiver must show to be trusted again
-MOVED_M = 0.25  # the median receiver's change, for a tag that has moved
-MISPLACED_M = 1.5  # one receiver's disagreement between the reference tags
+MISPLACED_M = 1.5  # most paths of a swapped or moved antenna are off by more
+SHADOW_S = 20.0
+"""Paths that are all late may be shadowed by someone beside the antenna, but not for longer."""
+MOVED_S = 5.0
+"""A tag that seems to have moved is not used, but raises its alarm only after so long."""
 NOTICE_S = 3600.0
 
 
@@ -36,90 +55,149 @@ class Drift:
             self._expected_m = np.linalg.norm(places[:, None] - site.positions, axis=2)
         if manifest.preparation.kind == "paper":  # its t_CIR is a window's start, not an arrival
             self._expected_m[:] = np.nan
+        receivers = len(site.receivers)
         self.tags = np.array([tag.id for tag in site.reference_tags], np.uint32)
-        self.drift_m = np.zeros(len(site.receivers))
-        self.left_out = np.zeros(len(site.receivers), bool)
-        self.residual_m = np.full(len(site.receivers), np.nan)
-        self._moved = np.zeros(len(self.tags), bool)
+        self.drift_m, self.left_out = np.zeros(receivers), np.zeros(receivers, bool)
+        self.residual_m = np.full(receivers, np.nan)  # of each receiver's worst path
+        self._arrivals = [TagArrivals(receivers) for _ in self.tags]
+        self._moved, self._misplaced = np.zeros(len(self.tags), bool), np.zeros(receivers, bool)
+        self._in_place_s = np.full(len(self.tags), np.nan)  # when it last seemed not to have moved
+        self._fitted_s = np.full(receivers, np.nan)  # when most of its paths last fitted
         self._recalibrated_s: dict[str, float] = {}
         self._bursts: list[Bursts] = []
-        self._estimates: deque[NDArray[np.float64]] = deque(maxlen=STEADY_UPDATES)
+        self._estimates: deque[Metres] = deque(maxlen=STEADY_UPDATES)
+        self._listened_s, self._updated_s = 0.0, np.inf
 
     def observe(self, bursts: Bursts) -> None:
         """Take in bursts of reference tags."""
-        if sum(map(len, self._bursts)) < MOST_BURSTS:
-            self._bursts.append(bursts[:MOST_BURSTS])
+        if sum(map(len, self._bursts)) < MOST_BURSTS * len(self.tags):
+            self._bursts.append(bursts)
 
-    def update(self, now_s: float) -> bool:
-        """Act on what has been observed, once it is enough. Call it about twice a second.
+    def update(self, now_s: float, listening: bool = True) -> bool:
+        """Act on what has been observed. Call it about twice a second.
 
+        `listening` is false while too few receivers work for a tag's silence to mean anything.
         The result says whether the offsets in use since the last update were far off.
         """
-        if sum(map(len, self._bursts)) < LEAST_BURSTS * max(1, len(self.tags) // 2):
+        self._listened_s += max(0.0, now_s - self._updated_s) * listening
+        self._updated_s = now_s
+        self._sort_bursts()
+        if not any(each.new for each in self._arrivals):
             return False
-        bursts, self._bursts = Bursts.concatenate(self._bursts).dense(len(self.drift_m)), []
-        arrival_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s)
-        change_m = np.where(bursts.heard, arrival_m, np.nan) - self.drift_m
-        by_tag = np.full_like(self._expected_m, np.nan)
-        scatter = np.full_like(change_m, np.nan)
-        for k in np.flatnonzero(np.isin(self.tags, bursts.tag)):
-            rows = bursts.tag == self.tags[k]
-            values = change_m[rows] - self._expected_m[k]
-            by_tag[k] = receiver_effects(values)
-            scatter[rows] = _centred(values - by_tag[k])
-        self._find_moved(by_tag)
-        trusted = by_tag[~self._moved]
-        change = receiver_effects(trusted)
-        misfit = np.abs(_centred((trusted if self._surveyed else by_tag) - change))
-        self.residual_m = np.fmax.reduce(misfit, axis=0, initial=np.nan)
-        count = np.maximum(np.isfinite(scatter).sum(axis=0), 1)
-        error_m = 2 * nan_median(np.abs(scatter), 0) / np.sqrt(count)
-        self._apply(np.where(count >= 3, change, np.nan), error_m, now_s)
-        return bool(np.any(np.abs(change) > MOVED_M))
-
-    def _find_moved(self, by_tag: NDArray[np.float64]) -> None:
-        """A tag has moved if most receivers see a change that no other tag confirms."""
+        if any(each.is_due(self._listened_s) for each in self._arrivals):
+            return False
+        rows = [each.take(self.drift_m) for each in self._arrivals]
+        level_m, error_m = (np.array(column) for column in zip(*rows, strict=True))
         if not self._surveyed:
-            return
-        for k in np.flatnonzero(np.isfinite(by_tag).sum(axis=1) >= 3):
-            # Its own row would compare it with itself; zero there compares it with no change.
-            others = np.where(np.arange(len(by_tag))[:, None] == k, 0, by_tag)
-            self._moved[k] = not np.any(nan_median(abs(_centred(by_tag[k] - others)), 1) < MOVED_M)
-
-    def _apply(
-        self, change: NDArray[np.float64], error_m: NDArray[np.float64], now_s: float
-    ) -> None:
-        self._estimates.append(self.drift_m + change)
-        # A large change is applied at once, and a small one when three updates in a row show it.
-        band_m, latest = (
-            np.maximum(DEAD_BAND_M, 4 * error_m),
-            list(self._estimates)[-3:] - self.drift_m,
-        )
-        large = np.abs(change) > 3 * band_m
-        lasting = ((latest > band_m).sum(axis=0) == 3) | ((latest < -band_m).sum(axis=0) == 3)
-        step_m = np.select([large, lasting], [change, latest.mean(axis=0)])
-        if self._surveyed:
-            steady = np.ptp(self._estimates, axis=0) < STEADY_M
-            steady &= len(self._estimates) == STEADY_UPDATES
-            stepped, misplaced = np.abs(change) > STEP_M, self.residual_m > MISPLACED_M
-            for index in np.flatnonzero(stepped & steady & ~misplaced):
-                self._recalibrated_s[self._site.names[index]] = now_s
-            suspect = (stepped & ~steady) | misplaced
-            self.left_out = np.where(np.isnan(change), self.left_out, suspect)
-        self.drift_m = self.drift_m + np.where(self.left_out, 0, step_m)
+            self._measure_delays(level_m)
+            return False
+        self._find_moved(level_m)
+        self._in_place_s[~self._moved | np.isnan(self._in_place_s)] = now_s
+        level_m, error_m = level_m[~self._moved], error_m[~self._moved]
+        level_m = _aligned(level_m)
+        return self._follow(Levels(level_m, error_m), now_s) if len(level_m) else False
 
     def alarms(self, now_s: float) -> Iterator[Alarm]:
-        for tag in self.tags[self._moved]:
-            message = "has moved or is blocked, and is not used to follow the drift"
-            yield Alarm("reference tag", str(tag), f"reference tag {tag} {message}")
+        for k, tag in enumerate(self.tags.tolist()):
+            problem = self._arrivals[k].problem(self._listened_s)
+            if problem and np.isfinite(self._expected_m[k]).any():
+                need = f"following the drift takes a burst every {NEEDED_PERIOD_S:g} s"
+                yield Alarm("reference tag", str(tag), f"reference tag {tag} {problem}; {need}")
+            elif self._moved[k] and now_s - self._in_place_s[k] > MOVED_S:
+                message = "has moved or is blocked, and is not used to follow the drift"
+                yield Alarm("reference tag", str(tag), f"reference tag {tag} {message}")
         for index, name in enumerate(self._site.names):
-            if self.residual_m[index] > MISPLACED_M:
+            if self._misplaced[index]:
                 message = "disagrees with the reference tags: swapped, moved or mis-surveyed?"
                 yield Alarm("residual", name, f"receiver {name} {message}")
             if now_s - self._recalibrated_s.get(name, -np.inf) < NOTICE_S:
                 message = "has jumped, as if it had been replaced, and is now recalibrated"
                 yield Alarm("recalibrated", name, f"the timing of receiver {name} {message}")
 
+    def _sort_bursts(self) -> None:
+        if not self._bursts:
+            return
+        bursts, self._bursts = Bursts.concatenate(self._bursts), []
+        # A burst's time of sending is taken from its median receiver, so a fragment is of no use.
+        bursts = bursts[bursts.heard.sum(axis=1) >= 3].dense(len(self.drift_m))
+        arrival_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s)
+        arrival_m = np.where(bursts.heard, arrival_m, np.nan)
+        for k in np.flatnonzero(np.isin(self.tags, bursts.tag)):
+            late_m = arrival_m[bursts.tag == self.tags[k]] - self._expected_m[k]
+            self._arrivals[k].add(late_m, self._listened_s)
 
-def _centred(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return values - nan_median(values, 1)[:, None]
+    def _measure_delays(self, level_m: Metres) -> None:
+        """Before a survey there are no positions to protect, and the whole delay is of interest."""
+        level_m = _aligned(level_m)
+        paths = np.isfinite(level_m).sum(axis=0)
+        # Of four paths, two may well be blocked, and blocked paths are late.
+        change_m = np.where(paths > 2, _ranked(level_m, (paths - 1) // 2), nan_median(level_m, 0))
+        off_m = np.abs(level_m - change_m)
+        self.residual_m = np.where(paths, np.fmax.reduce(off_m, axis=0), self.residual_m)
+        self._misplaced = 2 * (off_m > MISPLACED_M).sum(axis=0) > paths
+        self.drift_m = self.drift_m + np.nan_to_num(change_m)
+
+    def _find_moved(self, level_m: Metres) -> None:
+        """A tag has moved if most receivers see a change that no other tag confirms."""
+        heard = np.flatnonzero(np.isfinite(level_m).sum(axis=1) >= 3)
+        for k in heard:
+            # Its own row would compare it with itself; zero there compares it with no change.
+            others = np.where(np.arange(len(level_m))[:, None] == k, 0, level_m)
+            self._moved[k] = not np.any(nan_median(abs(centred(level_m[k] - others)), 1) < SMALL_M)
+
+    def _follow(self, levels: Levels, now_s: float) -> bool:
+        level_m, error_m = levels
+        paths = np.isfinite(level_m).sum(axis=0)
+        band_m = np.fmax(DEAD_BAND_M, SIGMAS * nan_median(error_m, 0))
+        common_m = _least_of_most(level_m)
+        stepped = np.abs(common_m) > STEP_M
+        agreeing = (np.abs(level_m - common_m) < SMALL_M + SIGMAS * error_m).sum(axis=0)
+        sudden = (np.abs(common_m) > np.maximum(SMALL_M, band_m)) & (2 * agreeing > paths)
+        sudden &= (agreeing >= 2) | stepped
+        # Otherwise, paths that have jumped are blocked, and the others show the slow drift.
+        clear = np.abs(level_m) < np.maximum(SMALL_M, 2 * band_m)
+        change_m = np.where(sudden, common_m, _least_of_most(np.where(clear, level_m, np.nan)))
+
+        self._estimates.append(self.drift_m + change_m)
+        latest_m = np.array(self._estimates)[-LASTING_UPDATES:] - self.drift_m
+        above, below = (latest_m > band_m).sum(axis=0), (latest_m < -band_m).sum(axis=0)
+        lasting = np.maximum(above, below) == LASTING_UPDATES
+        steady = np.ptp(self._estimates, axis=0) < STEADY_M + band_m
+        steady &= sudden & (len(self._estimates) == STEADY_UPDATES)
+
+        self._find_misplaced(level_m - np.nan_to_num(change_m), now_s)
+        for index in np.flatnonzero(stepped & steady):
+            self._recalibrated_s[self._site.names[index]] = now_s
+        self.left_out = np.where(paths, (stepped & ~steady) | self._misplaced, self.left_out)
+        step_m = np.select([sudden, lasting], [change_m, latest_m.mean(axis=0)])
+        self.drift_m = self.drift_m + np.where(self.left_out, 0, step_m)
+        return bool(sudden.any())
+
+    def _find_misplaced(self, off_m: Metres, now_s: float) -> None:
+        """`off_m` is [tag, receiver]: what is left of each path's level after the drift."""
+        paths = np.isfinite(off_m).sum(axis=0)
+        late, early = (off_m > MISPLACED_M).sum(axis=0), (off_m < -MISPLACED_M).sum(axis=0)
+        self.residual_m = np.where(paths, np.fmax.reduce(np.abs(off_m), axis=0), self.residual_m)
+        all_late = (paths >= 2) & (late == paths)
+        self._fitted_s[~all_late | np.isnan(self._fitted_s)] = now_s
+        unlike = (paths >= 2) & (early > 0) & (2 * (late + early) > paths)
+        misplaced = unlike | (now_s - self._fitted_s > SHADOW_S)
+        self._misplaced = np.where(paths, misplaced, self._misplaced)
+
+
+def _aligned(level_m: Metres) -> Metres:
+    """Each tag's constant, chosen so that the tags agree at most receivers."""
+    return level_m - nan_median(level_m - receiver_effects(level_m), 1)[:, None]
+
+
+def _ranked(values: Metres, rank: NDArray[np.int64]) -> Metres:
+    """[receiver], its value of that rank among the tags', from 0; NaN where it has none."""
+    ranked: Metres = np.take_along_axis(np.sort(values, axis=0), rank[None], axis=0)[0]
+    return ranked
+
+
+def _least_of_most(values: Metres) -> Metres:
+    """[receiver], the change that more than half of its paths have at least reached."""
+    paths = np.isfinite(values).sum(axis=0)
+    lower_m, upper_m = _ranked(values, (paths - 1) // 2), _ranked(values, paths // 2)
+    return np.minimum(np.maximum(lower_m, 0), upper_m)

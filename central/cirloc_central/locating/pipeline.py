@@ -1,102 +1,82 @@
-"""All that belongs to one set of encoders: the joins, the head and its watchers."""
+"""All that locates with one bundle: the head, the tracker, and the watchers of their quality."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cirloc_central.joining.burst_log import BurstLog
-from cirloc_central.joining.join import Join, Joined
-from cirloc_central.joining.lanes import Lanes
+from cirloc_central.joining.assembler import NO_MODEL, REFERENCE_TAG, Located
 from cirloc_central.locating.drift import Drift
 from cirloc_central.locating.fusion import Fuser
 from cirloc_central.locating.misfit import Misfit
 from cirloc_central.locating.tracking import Tracker
-from cirloc_shared.budget import Budget
+from cirloc_central.locating.unlocated import Unlocated
 from cirloc_shared.bundle import Bundle
-from cirloc_shared.columns import REFUSALS, TOO_FEW, Fixes
-from cirloc_shared.timebase import GATE_S, LIGHT_M_PER_S, TimeBase
+from cirloc_shared.columns import LOCATED, TOO_FEW, Bursts
+from cirloc_shared.status import Alarm
+from cirloc_shared.timebase import LIGHT_M_PER_S
 
-Retry = Callable[[Joined], NDArray[np.bool_]]
+MOSTLY_WORKING = 0.8
+"""With a smaller share of the receivers, poor fixes say nothing about the hall."""
+HEARD_DECAY = 0.7  # of the counts of heard bursts, at each update
 
 
 class Pipeline:
-    """Making one runs the head's test vectors. A head sees only what was added to its joins."""
+    """Making one runs the head's test vectors."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, manifest = bundle, bundle.manifest
         self.names = manifest.site.names
         self.index = {name: index for index, name in enumerate(self.names)}
-        gate = TimeBase.of(manifest.site.radio).ticks(GATE_S)
-        self.lanes = defaultdict[int, Lanes](lambda: Lanes(self.names, gate))  # by shard
-        self.drift, self.misfit = Drift(manifest), Misfit(manifest)
-        self.tracker = Tracker(manifest)
-        self.heard, self.bursts = np.zeros(len(self.names)), 0.0  # of late
+        self.drift, self.tracker = Drift(manifest), Tracker(manifest)
+        self._misfit, self._unlocated = Misfit(manifest), Unlocated(manifest.site)
         self._fuser = None if manifest.head == "none" else Fuser(bundle)
-        self._budget = Budget()
+        self._heard, self._bursts = np.zeros(len(self.names)), 0.0  # of late
 
-    @property
-    def joins(self) -> list[Join]:
-        return [join for lanes in self.lanes.values() for join in lanes.all]
-
-    def fuse(
-        self, joined: Joined, log: BurstLog, dropped: Counter[str], retry: Retry | None = None
-    ) -> tuple[Joined, Fixes] | None:
-        """The bursts that could be located. The records of the others are counted in `dropped`.
-
-        Live bursts come with `retry`, which may take over some of those that the head refuses.
-        """
-        late = retry is None
-        bursts, drift = joined.bursts, self.drift
-        count = bursts.heard.sum(axis=1)
-        keep = np.ones(len(joined), bool)
-
-        def drop(reason: str, rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
-            rows = rows & keep
-            if rows.any():
-                dropped[reason] += int(count[rows].sum())
-                keep[rows] = False
-            return rows
-
-        if not late:
-            self.heard += np.bincount(bursts.receiver[bursts.heard], minlength=len(self.names))
-            self.bursts += len(bursts)
-        reference = drop("reference tag", (bursts.tag[:, None] == drift.tags).any(axis=1))
-        if not late and reference.any():
-            drift.observe(bursts[reference])
+    def locate(self, bursts: Bursts, working: float | None) -> Located:
+        """`working` is the share of the receivers that keep up; None after a burst's first try."""
+        reason = np.full(len(bursts), LOCATED if self._fuser else NO_MODEL, np.uint8)
+        reference = (bursts.tag[:, None] == self.drift.tags).any(axis=1)
+        reason[reference] = REFERENCE_TAG
+        if working is not None:
+            self._heard += np.bincount(bursts.receiver[bursts.heard], minlength=len(self.names))
+            self._bursts += len(bursts)
+            if reference.any():
+                self.drift.observe(bursts[reference])
         if self._fuser is None:
-            drop("no model", keep)
-            return None
-        if late:
-            drop("too old", joined.start <= log.forgotten)
-        else:
-            drop("overload", np.arange(len(joined)) < len(joined) - self._budget.items)
-        again = keep.copy()
-        again[keep] = log.holds(bursts.tag[keep], joined.start[keep])
-        drop("already fused", again)
-        drop(REFUSALS[TOO_FEW], count < self.bundle.manifest.min_receivers)
-        if not keep.any():
-            return None
-        if not keep.all():
-            joined, count = joined[keep], count[keep]
-        if drift.left_out.any():
-            joined = replace(
-                joined, bursts=joined.bursts.without(drift.left_out[joined.bursts.receiver])
-            )
-            before, count = count, joined.bursts.heard.sum(axis=1)
-            dropped["left out"] += int((before - count).sum())
+            return Located(reason, bursts[:0], None)
+        if self.drift.left_out.any():
+            bursts = bursts.without(self.drift.left_out[bursts.receiver])
+        few = bursts.heard.sum(axis=1) < self.bundle.manifest.min_receivers
+        reason[few & ~reference] = TOO_FEW
+        tag, rows, fixes = bursts.tag, np.flatnonzero(reason == LOCATED), None
+        bursts = bursts if len(rows) == len(bursts) else bursts[rows]
+        if len(rows):
+            fixes = self._fuser(bursts, self.drift.drift_m / LIGHT_M_PER_S)
+            reason[rows] = fixes.refusal
+            if fixes.refusal.any():
+                bursts, fixes = bursts[fixes.located], fixes[fixes.located]
+        if working is not None and (refused := (reason != LOCATED) & ~reference).any():
+            self._unlocated.note_refused(tag[refused], reason[refused])
+        if fixes is None or not len(bursts):
+            return Located(reason, bursts, None)
+        self._unlocated.note_located(bursts.tag)
+        if working is not None and working - self.drift.left_out.mean() >= MOSTLY_WORKING:
+            self._misfit.observe(bursts.tag, fixes)
+        return Located(reason, bursts, fixes)
 
-        with self._budget.spent_on(len(joined)):
-            fixes = self._fuser(joined.bursts, drift.drift_m / LIGHT_M_PER_S)
-        if fixes.refusal.any():
-            if retry:
-                refused = np.flatnonzero(~fixes.located)
-                count[refused[retry(joined[refused])]] = 0
-            for refusal in np.unique(fixes.refusal[~fixes.located]):
-                dropped[REFUSALS[refusal]] += int(count[fixes.refusal == refusal].sum())
-            joined, fixes = joined[fixes.located], fixes[fixes.located]
-        log.add(joined.bursts.tag, joined.start)
-        self.misfit.observe(joined.bursts.tag, fixes)
-        return (joined, fixes) if len(fixes) else None
+    def update(self, working: float, now_s: float) -> None:
+        """Let the watchers act, about twice a second. `working` is the share of sound receivers."""
+        disturbed = self.drift.update(now_s, listening=working >= 0.5)
+        self._misfit.update(0.0 if disturbed or working < MOSTLY_WORKING else working)
+        self._unlocated.update(now_s)
+        if self._bursts > 100:
+            self._heard *= HEARD_DECAY
+            self._bursts *= HEARD_DECAY
+
+    def heard_share(self, receiver: str) -> float:
+        return float(self._heard[self.index[receiver]] / max(self._bursts, 1))
+
+    def alarms(self, now_s: float) -> Iterator[Alarm]:
+        yield from self.drift.alarms(now_s)
+        yield from self._misfit.alarms()
+        yield from self._unlocated.alarms()

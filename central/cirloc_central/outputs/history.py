@@ -9,8 +9,7 @@ import logging
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from cirloc_central.outputs.inbox import Inbox
+from cirloc_central.joining.burst_log import MAX_BURSTS, BurstIds
+from cirloc_central.joining.memory import Recalled
+from cirloc_central.joining.receipts import Stored
+from cirloc_central.outputs.write_queue import WriteQueue
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.status import Alarm
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_MAX_BYTES = 10 * 10**9
 MIN_BYTES = 10**6
 PERIOD_S = 1.0
@@ -36,6 +39,8 @@ REWRITTEN_ROWS = 250_000
 """A file is finished at FILE_ROWS, or once rewriting it has cost this many rows in all."""
 
 _PATTERN = "positions-" + "[0-9]" * 10 + "-*Z.parquet"
+_COLUMNS_FILE = "columns.parquet"
+"""Has no rows. pandas takes a folder's columns from its first file, which may be of format 1."""
 
 
 class History:
@@ -62,45 +67,46 @@ class History:
         self._path: Path | None = None  # the file that still grows ...
         self._rows: list[Any] = []  # ... and what it holds
         self._rewritten = 0
-        self._inbox = Inbox(MAX_WAITING)
-        self._callbacks: deque[Callable[[], object]] = deque()
-        self._refused = 0
-        self._failing = False
+        self._queue = WriteQueue(MAX_WAITING)
+        self._problem = ""
+        self._lacks_columns = any(_is_older(path) for path in list(self._sizes)[:1])
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
         self._thread.start()
 
     @property
     def unsent(self) -> int:
-        return self._inbox.overflow + self._refused
+        return self._queue.given_up
+
+    @property
+    def stored(self) -> Stored:
+        """How far the positions that were published are safe on the disk."""
+        return self._queue.stored
 
     def publish(self, positions: Positions, manifest: Manifest) -> None:
-        self._inbox.put(positions)
+        self._queue.put(positions)
 
-    def after_write(self, callback: Callable[[], object]) -> None:
-        """Call back, from the history's thread, once all published so far is stored or given up."""
-        self._callbacks.append(callback)
+    def alarms(self) -> Iterator[Alarm]:
+        if problem := self._problem:
+            yield Alarm("history", str(self._folder), f"the history cannot be written: {problem}")
 
-    def recent(
-        self, seconds: float
-    ) -> tuple[NDArray[np.uint32], NDArray[np.int64], NDArray[np.int64]]:
-        """Tag, counter and UTC (ns) of at least the rows of the last `seconds` of writing."""
-        parts: list[list[NDArray[Any]]] = [[np.empty(0, np.uint32), *np.empty((2, 0), np.int64)]]
-        since_s = None
+    def recent(self, seconds: float) -> Recalled | None:
+        """At least the bursts of the last `seconds` of writing, with their times in UTC."""
+        parts, since_s = list[BurstIds](), None
         for path in reversed(list(self._sizes)):
             try:
                 written_s = path.stat().st_mtime
                 since_s = written_s - seconds if since_s is None else since_s
-                if written_s < since_s:
-                    break
+                if parts and (written_s < since_s or sum(map(len, parts)) > MAX_BURSTS):
+                    return Recalled(BurstIds.concatenate(parts[::-1]), round(written_s * 1e9))
                 with pq.ParquetFile(path) as file:
                     table = file.read(["tag", "counter", "time"], use_threads=False)
                 columns = (table["tag"], table["counter"], table["time"].cast(pa.int64()))
-                parts.append([np.from_dlpack(each.combine_chunks()) for each in columns])
+                arrays: list[Any] = [np.from_dlpack(each.combine_chunks()) for each in columns]
+                parts.append(BurstIds(*arrays))
             except (OSError, KeyError, pa.ArrowException) as error:
                 log.warning("cannot read %s: %s", path, error)
-        tag, counter, utc = (np.concatenate(column) for column in zip(*parts[::-1], strict=True))
-        return tag, counter, utc
+        return Recalled(BurstIds.concatenate(parts[::-1])) if parts else None
 
     def close(self) -> None:
         if not self._stop.is_set():
@@ -112,68 +118,72 @@ class History:
         stopping = False
         while not stopping:
             stopping = self._stop.wait(PERIOD_S)
-            # Callbacks first: whatever was published before them is then in the inbox.
-            callbacks = [self._callbacks.popleft() for _ in range(len(self._callbacks))]
-            if parts := self._inbox.take():
-                self._store(_table(parts))
-            for callback in callbacks:
-                try:
-                    callback()
-                except Exception:
-                    log.exception("a callback of the history failed")
-
-    def _store(self, table: Any) -> None:
-        # Small files, so that deleting one never costs much of what the limit allows.
-        step = self._max_bytes // 500
-        for start in range(0, len(table), step):
-            rows = table.slice(start, step)
             try:
-                self._write(rows, min(step, FILE_ROWS))
-                if self._failing:
-                    log.info("the history is being written again")
-                self._failing = False
+                self._queue.flush(self._write, self._step)
+                self._problem = ""
             except OSError as error:
-                if not self._failing:
-                    log.error("the history is losing positions: %s: %s", self._folder, error)
-                self._refused += len(rows)
-                self._failing = True
+                self._problem = f"{self._folder}: {error.strerror or error}"
 
-    def _write(self, rows: Any, file_rows: int) -> None:
-        if self._path is None or not self._path.exists():  # someone may have archived it
+    @property
+    def _step(self) -> int:
+        """Rows a write, at most. Files are small, so that deleting one loses little."""
+        return self._max_bytes // 500
+
+    def _write(self, parts: list[Positions]) -> None:
+        rows = _table(parts)
+        if self._lacks_columns:
+            self._replace(self._folder / _COLUMNS_FILE, _parquet(rows.slice(0, 0)))
+            self._lacks_columns = False
+        if self._path is None or (self._rows and not self._path.exists()):  # it was archived
             self._rows, self._rewritten, self._number = [], 0, self._number + 1
             now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
             self._path = self._folder / f"positions-{self._number:010}-{now}.parquet"
         table = pa.concat_tables([*self._rows, rows]).combine_chunks()
-        buffer = pa.BufferOutputStream()
-        pq.write_table(
-            table,
-            buffer,
-            compression="none",
-            use_dictionary=["tag", "receivers"],
-            write_statistics=["time", "tag"],
-        )
-        content = buffer.getvalue()
+        content = _parquet(table)
         self._make_room(len(content))
+        self._replace(self._path, content)
+        self._bytes += len(content) - self._sizes.get(self._path, 0)
+        self._sizes[self._path] = len(content)
+        self._rows, self._rewritten = [table], self._rewritten + len(table)
+        if len(table) >= min(self._step, FILE_ROWS) or self._rewritten >= REWRITTEN_ROWS:
+            self._path, self._rows = None, []
+
+    def _replace(self, path: Path, content: Any) -> None:
         draft = self._folder / ".draft"
         try:
             with open(draft, "wb", opener=lambda p, flags: os.open(p, flags, 0o640)) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self._path)
+            draft.replace(path)
+            os.fsync(self._lock)  # the folder, or a power cut could undo the renaming
         finally:
             draft.unlink(missing_ok=True)
-        self._bytes += len(content) - self._sizes.get(self._path, 0)
-        self._sizes[self._path] = len(content)
-        self._rows, self._rewritten = [table], self._rewritten + len(table)
-        if len(table) >= file_rows or self._rewritten >= REWRITTEN_ROWS:
-            self._path, self._rows = None, []
 
     def _make_room(self, size: int) -> None:
         while self._bytes + size > self._max_bytes and len(self._sizes) > 1:
             oldest = next(iter(self._sizes))
             oldest.unlink(missing_ok=True)
             self._bytes -= self._sizes.pop(oldest)
+
+
+def _is_older(path: Path) -> bool:
+    try:
+        return bool(pq.read_schema(path).metadata[b"cirloc_history_format"] != b"%d" % FORMAT)
+    except (OSError, KeyError, TypeError, pa.ArrowException):
+        return True
+
+
+def _parquet(table: Any) -> Any:
+    buffer = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        buffer,
+        compression="none",
+        use_dictionary=["tag", "receivers"],
+        write_statistics=["time", "tag"],
+    )
+    return buffer.getvalue()
 
 
 def _table(parts: list[Positions]) -> Any:
@@ -193,6 +203,7 @@ def _table(parts: list[Positions]) -> Any:
         "receivers": np.concatenate([p.used.sum(axis=1, dtype=np.uint16) for p in parts]),
         "late": column("late"),
         "counter": column("counter"),
+        **{key: column(key) for key in ("z_radius_m", "tracked_radius_m", "time_in_doubt")},
     }
     arrays = [_array(values) for values in columns.values()]
     arrays[0] = arrays[0].view(pa.timestamp("ns", "UTC"))

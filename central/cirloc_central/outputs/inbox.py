@@ -46,20 +46,24 @@ class Latest(Columns):
     utc_ns: NDArray[np.int64]  # [tag]
     tracked: NDArray[np.float32]  # [tag, 3], metres
     velocity: NDArray[np.float32]  # [tag, 3], metres a second
-    radius_m: NDArray[np.float32]  # [tag]
+    radius_m: NDArray[np.float32]  # [tag], around `tracked`
+    z_radius_m: NDArray[np.float32]  # [tag]
+    time_in_doubt: NDArray[np.bool_]  # [tag]
     seen_s: NDArray[np.float64]  # [tag], this host's monotonic clock
 
     @classmethod
     def empty(cls) -> "Latest":
         flat, points = np.empty(0, np.float32), np.empty((0, 3), np.float32)
-        return cls(np.empty(0, np.uint32), np.empty(0, np.int64), points, points, flat, np.empty(0))
+        tag, utc_ns, flag = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, bool)
+        return cls(tag, utc_ns, points, points, flat, flat, flag, np.empty(0))
 
     def updated(self, parts: list[Positions], now_s: float) -> "Latest":
         """With `parts` taken in. Late positions are left out: they would move a tag backwards."""
         tables = [self]
         for p in parts:
             seen_s = np.full(len(p), now_s)
-            table = Latest(p.tag, p.utc_ns, p.tracked, p.velocity, p.radius_m, seen_s)
+            track = (p.tracked, p.velocity, p.tracked_radius_m)
+            table = Latest(p.tag, p.utc_ns, *track, p.z_radius_m, p.time_in_doubt, seen_s)
             tables.append(table[~p.late] if p.late.any() else table)
         both = Latest.concatenate(tables)
         return both[len(both) - 1 - np.unique(both.tag[::-1], return_index=True)[1]]

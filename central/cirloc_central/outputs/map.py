@@ -234,7 +234,7 @@ def _plan(manifest: Manifest) -> dict[str, Any]:
         "name": site.name,
         "receivers": [{"name": r.name, "position": r.position} for r in site.receivers],
         "references": [dataclasses.asdict(tag) for tag in site.reference_tags],
-        "names": {tag.id: tag.name for tag in site.tags},
+        "names": site.tag_names,
         "obstacles": site.obstacles,
         "area": manifest.area,
         "height_m": manifest.height_m,

@@ -61,7 +61,6 @@ class Mqtt:
         self._interval_s = 1 / rate_hz
         self._inbox = Inbox(MAX_WAITING)
         self._site: Site | None = None
-        self._height_assumed = False
         self._undelivered = 0
         self._problem: str | None = None
         self._stop = threading.Event()
@@ -82,7 +81,7 @@ class Mqtt:
         return self._inbox.overflow + self._undelivered
 
     def publish(self, positions: Positions, manifest: Manifest) -> None:
-        self._site, self._height_assumed = manifest.site, manifest.height_m is not None
+        self._site = manifest.site
         self._inbox.put(positions)
 
     def close(self) -> None:
@@ -122,18 +121,20 @@ class Mqtt:
             if not self._client.is_connected() or now_s - drained_s > STUCK_S:
                 self._undelivered += len(due)
             elif len(due):
-                for tag, message in locations(due, self._site, self._height_assumed):
+                for tag, message in locations(due, self._site):
                     self._undelivered += bool(self._client.publish(f"{TOPIC}{tag}", message).rc)
 
 
-def locations(latest: Latest, site: Site, height_assumed: bool) -> Iterator[tuple[int, str]]:
+def locations(latest: Latest, site: Site) -> Iterator[tuple[int, str]]:
     """Each tag's id, and its omlox Location as JSON."""
-    names = {tag.id: tag.name for tag in site.tags}
+    names = site.tag_names
     uwb = (site.radio.bandwidth_hz or site.radio.sample_rate_hz / 2) >= UWB_BANDWIDTH_HZ
     stamps = np.datetime_as_string(latest.utc_ns.astype("datetime64[ns]"), "ms", "UTC")
     speed = np.linalg.norm(latest.velocity, axis=1)
-    numbers = np.column_stack([latest.tracked, latest.radius_m, speed]).astype(float).round(3)
-    for tag, stamp, row in zip(latest.tag.tolist(), stamps.tolist(), numbers.tolist(), strict=True):
+    numbers = np.column_stack([latest.tracked, latest.radius_m, speed, latest.z_radius_m])
+    flags = (latest.z_radius_m == 0, latest.time_in_doubt)
+    columns = (latest.tag, stamps, numbers.astype(float).round(3), *flags)
+    for tag, stamp, row, z_assumed, in_doubt in zip(*(c.tolist() for c in columns), strict=True):
         location: dict[str, Any] = {
             "position": {"type": "Point", "coordinates": row[:3]},
             "source": site.name,
@@ -142,8 +143,12 @@ def locations(latest: Latest, site: Site, height_assumed: bool) -> Iterator[tupl
             "timestamp_generated": stamp,
             "crs": "local",
             **{k: v for k, v in (("accuracy", row[3]), ("speed", row[4])) if math.isfinite(v)},
-            "properties": {"z_assumed": height_assumed},
+            "properties": {"z_assumed": z_assumed},
         }
+        if not z_assumed and math.isfinite(row[5]):
+            location["properties"]["z_radius_m"] = row[5]
+        if in_doubt:
+            location["properties"]["time_in_doubt"] = True
         if tag in names:
             location["properties"]["name"] = names[tag]
         yield tag, json.dumps(location)

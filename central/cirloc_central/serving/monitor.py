@@ -1,16 +1,15 @@
-"""Gathers the server's status and alarms."""
+"""Gathers the server's status and alarms. It does no I/O but logging."""
 
 import logging
 import math
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from cirloc_central.engine import Engine
-from cirloc_central.serving.access import Access
-from cirloc_central.serving.ingest import Ingest
+from cirloc_central.joining.assembler import LATE_NS
+from cirloc_central.session import Session
 from cirloc_shared.status import Alarm, ReceiverStatus, ServerStatus
 from cirloc_shared.timebase import LIGHT_M_PER_S
 
@@ -18,7 +17,8 @@ log = logging.getLogger(__name__)
 
 PERSISTING_S = 3.0
 """A receiver raises an alarm once it has been in trouble for so long."""
-REFUSAL_S = 10.0
+OVERLOAD_S = 10.0
+"""How long the alarm lasts after the last burst was shed."""
 DECAY = 0.7  # of the rates, at each update
 
 _POSITIONS = ""  # their key among the rates, which is no receiver's name
@@ -32,91 +32,94 @@ _TROUBLE = {
 
 
 class Monitor:
-    def __init__(self, engine: Engine, ingest: Ingest, access: Access) -> None:
-        self._engine, self._ingest, self._access = engine, ingest, access
-        self._updated_s = time.monotonic()
+    """`other_alarms` gives those that the engine knows nothing of."""
+
+    def __init__(
+        self, engine: Engine, other_alarms: Callable[[], Iterable[Alarm]], now_ns: int
+    ) -> None:
+        self._engine, self._other_alarms = engine, other_alarms
+        self._updated_s = self._kept_up_s = now_ns * 1e-9
         self._last_ok_s: dict[str, float] = {}
         self._counts, self._rates = Counter[str](), dict[str, float]()
         self._latency_ms = 0.0
-        self._raised: set[Alarm] = set()
+        self._shed, self._shed_s = 0, -math.inf
+        self.raised: dict[tuple[str, str], Alarm] = {}
 
-    def update(self) -> None:
+    def update(self, now_ns: int) -> None:
         """Let the watchers act, take the rates, and log the alarms that have come or gone."""
-        engine, now_s = self._engine, time.monotonic()
-        pipeline = engine.current
-        disturbed = pipeline.drift.update(now_s)
-        working = np.mean([self._state(name) == "ok" for name in pipeline.names])
-        pipeline.misfit.update(0.0 if disturbed else float(working))
-        if pipeline.bursts > 100:
-            pipeline.heard *= DECAY
-            pipeline.bursts *= DECAY
-        counts = Counter({**engine.received, _POSITIONS: engine.positions})
+        assembler, states, now_s = self._engine.assembler, self._states(now_ns), now_ns * 1e-9
+        self._engine.current.update(list(states.values()).count("ok") / len(states), now_s)
+        counts = Counter({**assembler.received, _POSITIONS: assembler.published})
         for key, count in counts.items():
             rate = (count - self._counts[key]) / (now_s - self._updated_s)
             self._rates[key] = DECAY * self._rates.get(key, rate) + (1 - DECAY) * rate
         self._counts, self._updated_s = counts, now_s
-        if engine.latencies_ns:
-            self._latency_ms = float(np.percentile(np.concatenate(engine.latencies_ns), 99)) / 1e6
-        raised = set(self._alarms())
-        for alarm in raised - self._raised:
-            log.warning("alarm: %s", alarm.message)
-        for alarm in self._raised - raised:
-            log.info("cleared: %s", alarm.message)
-        self._raised = raised
+        if assembler.latencies_ns:
+            self._latency_ms = (
+                float(np.percentile(np.concatenate(assembler.latencies_ns), 99)) / 1e6
+            )
+        if assembler.dropped["overload"] > self._shed:
+            self._shed, self._shed_s = assembler.dropped["overload"], now_s
+        if all(progress.lag_ns < LATE_NS for progress in assembler.progress.values()):
+            self._kept_up_s = now_s
+        raised = {(alarm.kind, alarm.subject): alarm for alarm in self._alarms(states, now_s)}
+        for new in raised.keys() - self.raised.keys():
+            log.warning("alarm: %s", raised[new].message)
+        for gone in self.raised.keys() - raised.keys():
+            log.info("cleared: %s", self.raised[gone].message)
+        self.raised = raised
 
-    def status(self, subscribers: int, unsent: dict[str, int]) -> ServerStatus:
-        engine = self._engine
+    def status(self, subscribers: int, unsent: dict[str, int], now_ns: int) -> ServerStatus:
+        engine, states, sessions = self._engine, self._states(now_ns), self._sessions()
         return ServerStatus(
             engine.current.bundle.id,
             engine.current.bundle.encoder_id,
-            engine.books(),
-            engine.positions,
+            engine.assembler.books(),
+            engine.assembler.published,
             engine.late_positions,
             self._rates.get(_POSITIONS, 0.0),
             self._latency_ms,
             subscribers,
             unsent,
-            tuple(map(self._receiver, engine.current.names)),
-            tuple(self._alarms()),
+            tuple(self._receiver(name, states[name], sessions.get(name)) for name in states),
+            tuple(self._alarms(states, now_ns * 1e-9)),
         )
 
-    def _state(self, name: str) -> str:
-        pipeline, stream = self._engine.current, self._ingest.stream_of(name)
-        if stream is None:
-            return "offline"
-        if stream.encoder_id != pipeline.bundle.encoder_id:
-            return "wrong encoder"
-        state = self._engine.progress[stream.sender.shard].state(
-            name, self._engine.clock, time.monotonic_ns()
-        )
-        left_out = pipeline.drift.left_out[pipeline.index[name]]
-        return "left out" if state == "ok" and left_out else state
+    def _sessions(self) -> dict[str, Session]:
+        return {session.receiver: session for session in self._engine.sessions.values()}
 
-    def _receiver(self, name: str) -> ReceiverStatus:
-        pipeline, stream = self._engine.current, self._ingest.stream_of(name)
+    def _states(self, now_ns: int) -> dict[str, str]:
+        engine, sessions = self._engine, self._sessions()
+        return {
+            name: engine.state(sessions[name], now_ns) if name in sessions else "offline"
+            for name in engine.current.names
+        }
+
+    def _receiver(self, name: str, state: str, session: Session | None) -> ReceiverStatus:
+        pipeline = self._engine.current
         index = pipeline.index[name]
         residual_m = float(pipeline.drift.residual_m[index])
         return ReceiverStatus(
             name,
-            self._state(name),
+            state,
             self._rates.get(name, 0.0),
-            float(pipeline.heard[index] / max(pipeline.bursts, 1)),
+            pipeline.heard_share(name),
             None if math.isnan(residual_m) else residual_m,
             float(pipeline.drift.drift_m[index] / LIGHT_M_PER_S * 1e9),
-            stream.health if stream else None,
+            session.health if session else None,
         )
 
-    def _alarms(self) -> Iterator[Alarm]:
-        pipeline, now_s = self._engine.current, time.monotonic()
-        for name in pipeline.names:
-            state = self._state(name)
+    def _alarms(self, states: dict[str, str], now_s: float) -> Iterator[Alarm]:
+        for name, state in states.items():
             if state == "ok":
                 self._last_ok_s[name] = now_s
             elif now_s > self._last_ok_s.setdefault(name, now_s) + PERSISTING_S:
                 yield Alarm(state, name, f"receiver {name} {_TROUBLE[state]}")
-        for name, (when_s, problem) in self._ingest.refused.items():
-            if now_s - when_s < REFUSAL_S:
-                yield Alarm("refused agent", name, f"an agent was refused: {problem}")
-        yield from pipeline.drift.alarms(now_s)
-        yield from pipeline.misfit.alarms()
-        yield from self._access.alarms()
+        if now_s < self._shed_s + OVERLOAD_S:
+            yield Alarm(
+                "overload", "server", "overload: the server cannot keep up, and sheds bursts"
+            )
+        elif self._updated_s > self._kept_up_s + PERSISTING_S:
+            yield Alarm("overload", "server", "overload: the server is over a second behind")
+        yield from self._engine.current.alarms(now_s)
+        yield from self._other_alarms()

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cirloc_central.engine import Engine, Sender
+from cirloc_central.engine import Engine
+from cirloc_central.joining.assembler import Sender
 from cirloc_central.outputs import Output
 from cirloc_central.serving.access import Access
 from cirloc_central.serving.ingest import Ingest
@@ -19,36 +20,36 @@ from cirloc_central.serving.subscribers import Subscribers
 from cirloc_central.serving.upgrades import Upgrades
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos import cirloc_pb2_grpc as rpc
-from cirloc_shared.errors import CirlocError
-from cirloc_shared.status import ServerStatus
+from cirloc_shared.status import Alarm, ServerStatus
+
+if TYPE_CHECKING:  # pyarrow is slow to import
+    from cirloc_central.outputs.history import History
 
 log = logging.getLogger(__name__)
 
 LEAST_GAP_S = 0.002
 """Between rounds of fusion. A round costs as much as some 50 bursts, however few it has."""
 MOST_WAIT_S = 0.010
-ACK_S, BACKLOG_ACK_S, MONITOR_S = 0.2, 0.015, 0.5
-
-AfterWrite = Callable[[Callable[[], object]], object]
+ACK_S, MONITOR_S = 0.2, 0.5
 
 
 class Server:
-    """Make it inside the event loop. `after_write` calls back once the history is up to date."""
+    """Make it inside the event loop."""
 
     def __init__(
-        self, engine: Engine, access: Access, state: State, after_write: AfterWrite | None
+        self, engine: Engine, access: Access, state: State, history: "History | None"
     ) -> None:
-        self.outputs: list[Output] = []
-        self._engine, self._state, self._after_write = engine, state, after_write
+        self.outputs: list[Output] = [history] if history else []
+        self._engine, self._state, self._history, self._access = engine, state, history, access
         self._loop = asyncio.get_running_loop()
         self._ingest = Ingest(engine, access, self._arrived)
         self._subscribers = Subscribers(access, lambda: engine.current.bundle, self._status)
-        self._upgrades = Upgrades(engine, self._ingest, state, access)
-        self._monitor = Monitor(engine, self._ingest, access)
+        self._upgrades = Upgrades(engine, state, access)
+        self._monitor = Monitor(engine, self._other_alarms, time.monotonic_ns())
         self.status = self._status()  # half a second old at most; other threads may read it
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: set[Sender] = set()
-        self._earliest_s = self._acked_s = 0.0
+        self._earliest_s = 0.0
 
     async def run(self, server: Any, stop: asyncio.Event) -> None:
         """Serve on the `grpc.aio.Server` until `stop` is set."""
@@ -63,19 +64,21 @@ class Server:
         listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
         await server.start()
-        watching = asyncio.create_task(self._watch())
-        watching.add_done_callback(lambda _: stop.set())
+        jobs = [asyncio.create_task(job) for job in (self._watch(), self._acknowledge())]
+        for job in jobs:
+            job.add_done_callback(lambda _: stop.set())
         await stop.wait()
         await healthy.enter_graceful_shutdown()
-        # What is still in the joins is not acknowledged, so the agents will send it again.
+        # What is still open is not acknowledged, so the agents will send it again.
         await server.stop(0.1)
         if self._timer:
             self._timer.cancel()
-        log.info("stopped: %s", self._engine.books())
-        if not watching.cancel():
-            watching.result()
+        log.info("stopped: %s", self._engine.assembler.books())
+        for job in jobs:
+            if not job.cancel():
+                job.result()
         # gRPC prints a traceback for each call that the loop's own shutdown has to cancel.
-        await asyncio.wait([watching, *asyncio.all_tasks() - {asyncio.current_task()}], timeout=2)
+        await asyncio.wait([*jobs, *asyncio.all_tasks() - {asyncio.current_task()}], timeout=2)
 
     def _arrived(self, sender: Sender) -> None:
         """Fuse as soon as every receiver that keeps up has sent something, or after a wait."""
@@ -93,53 +96,56 @@ class Server:
 
     def _round(self) -> None:
         engine, started_s, self._timer = self._engine, self._loop.time(), None
-        for positions, bundle in engine.step(time.monotonic_ns, time.time_ns()):
+        for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
-        self._awaited = engine.waited_for()
-        catching_up = any(stream.unsettled[1] for stream in self._ingest.streams.values())
-        if started_s > self._acked_s + (BACKLOG_ACK_S if catching_up else ACK_S):
-            self._acknowledge()
+        self._awaited = engine.assembler.awaited()
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
         now_s = self._loop.time()
         self._earliest_s = max(started_s + LEAST_GAP_S, now_s + (now_s - started_s) / 2)
-        if catching_up or engine.waiting:
+        if engine.assembler.unfinished:
+            self._schedule(now_s)
+        elif engine.assembler.waiting or engine.assembler.catching_up:
             self._schedule(now_s + MOST_WAIT_S)
 
-    def _acknowledge(self) -> None:
-        self._acked_s = self._loop.time()
-        if acks := self._ingest.settle():
-            if self._after_write:
-                self._after_write(lambda: self._note_soon(acks))
-            else:
-                self._note_soon(acks)
-
-    def _note_soon(self, acks: Sequence[Callable[[], None]]) -> None:
-        for ack in acks:
-            self._loop.call_soon_threadsafe(ack)
+    async def _acknowledge(self) -> None:
+        while True:
+            await asyncio.sleep(ACK_S)
+            self._engine.acknowledge(self._history.stored if self._history else None, _to_utc_ns())
 
     async def _watch(self) -> None:
-        saved, failing = self._engine.current.drift.drift_m.tolist(), False
+        saved, saving = self._engine.current.drift.drift_m.tolist(), None
         while True:
             await asyncio.sleep(MONITOR_S)
-            self._ingest.flush()
-            self._acknowledge()
-            self._monitor.update()
+            self._engine.tidy(time.monotonic_ns())
+            self._monitor.update(time.monotonic_ns())
             self.status = self._status()
-            pipeline, changing = self._engine.current, self._ingest.changing
-            if (drift_m := pipeline.drift.drift_m.tolist()) == saved or changing.locked():
-                continue
-            try:
-                async with changing:  # an upgrade writes the same file
-                    await asyncio.to_thread(self._state.save_drift, pipeline.bundle, drift_m)
-                saved, failing = drift_m, False
-            except (CirlocError, OSError) as error:
-                if not failing:
-                    log.error("cannot keep the drift for a restart (see --state): %s", error)
-                failing = True
+            if saving and saving.done():
+                saved, saving = saving.result() or saved, None
+            if saving is None and self._engine.current.drift.drift_m.tolist() != saved:
+                saving = asyncio.create_task(self._save_drift())  # a slow disk delays no alarm
+
+    async def _save_drift(self) -> list[float] | None:
+        async with self._upgrades.changing:
+            pipeline = self._engine.current
+            drift_m: list[float] = pipeline.drift.drift_m.tolist()
+            saved = await asyncio.to_thread(self._state.save_drift, pipeline.bundle, drift_m)
+        return drift_m if saved else None
+
+    def _other_alarms(self) -> Iterator[Alarm]:
+        for source in (self._ingest, self._state, self._history, self._access):
+            yield from source.alarms() if source else ()
 
     def _status(self) -> ServerStatus:
         unsent = {output.name: output.unsent for output in self.outputs}
         unsent["subscribers"] = self._subscribers.unsent
-        return self._monitor.status(len(self._subscribers.all), unsent)
+        return self._monitor.status(len(self._subscribers.all), unsent, time.monotonic_ns())
+
+
+def _to_utc_ns() -> int:
+    """UTC less the monotonic clock. A pause between the two readings would spoil it."""
+    while True:
+        before_ns, utc_ns, after_ns = time.monotonic_ns(), time.time_ns(), time.monotonic_ns()
+        if after_ns - before_ns < 1_000_000:
+            return utc_ns - after_ns

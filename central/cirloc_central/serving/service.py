@@ -4,14 +4,16 @@ import asyncio
 import gc
 import logging
 import signal
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
 from cirloc_central.engine import Engine
+from cirloc_central.joining.memory import Recalled
 from cirloc_central.outputs import Output
 from cirloc_central.serving import upgrades
 from cirloc_central.serving.access import Access
@@ -20,11 +22,12 @@ from cirloc_central.serving.state import State, default_folder
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle, Manifest
 from cirloc_shared.channels import Security, open_server
+from cirloc_shared.errors import CirlocError
 from cirloc_shared.metrics import MetricsServer
 
 log = logging.getLogger(__name__)
 
-RECALL_S = 45.0
+RECALL_S = 120.0
 """So much of the history is read at start, so that no burst of it is fused again."""
 
 
@@ -60,7 +63,6 @@ async def serve(path: Path, options: Options) -> None:
     bundle = state.current()
     if bundle is not given:
         log.info("%s has been upgraded to bundle %s, which stays in use", path, bundle.id)
-    pipeline = upgrades.load(bundle, state)
     with ExitStack() as stack:
         history = None
         if options.history:
@@ -68,11 +70,8 @@ async def serve(path: Path, options: Options) -> None:
 
             history = History(options.history, round(options.history_max_gb * 1e9))
             stack.callback(history.close)
-        stored = history.recent(RECALL_S) if history else None
-        engine = Engine(pipeline, round(options.deadline_ms * 1e6), stored)
-        del stored, pipeline
-        server = Server(engine, Access(security), state, history.after_write if history else None)
-        server.outputs += [history] if history else []
+        engine = _engine(state, bundle, options, history.recent(RECALL_S) if history else None)
+        server = Server(engine, Access(security), state, history)
         for output in _other_outputs(options, bundle.manifest, server):
             stack.callback(output.close)
             server.outputs.append(output)
@@ -81,6 +80,16 @@ async def serve(path: Path, options: Options) -> None:
         gc.freeze()  # a full collection over all that was imported would stall the fusion
         log.info("bundle %s is listening on %s", bundle.id, address)
         await server.run(grpc_server, stop)
+
+
+def _engine(state: State, bundle: Bundle, options: Options, recalled: Recalled | None) -> Engine:
+    pipeline, now_ns = upgrades.load(bundle, state), time.monotonic_ns()
+    recalled = recalled.shifted(now_ns - time.time_ns()) if recalled else None
+    engine = Engine(pipeline, round(options.deadline_ms * 1e6), now_ns, recalled)
+    if (replaced := state.replaced()) and replaced.encoder_id != bundle.encoder_id:
+        with suppress(CirlocError):  # it may have been replaced for failing its checks
+            engine.keep_for_backlogs(upgrades.load(replaced, state), now_ns)
+    return engine
 
 
 def _is_no_hang_up(record: logging.LogRecord) -> bool:

@@ -67,6 +67,7 @@ class Outcome:
     positions: Positions
     burst: NDArray[np.int64]  # [position], an index into the bursts sent
     arrived_s: NDArray[np.float64]  # [position], on the monotonic clock
+    utc_error_s: NDArray[np.float64]  # [position]
 
     @property
     def latency_s(self) -> NDArray[np.float64]:
@@ -74,7 +75,7 @@ class Outcome:
 
 
 def run_trial(site: Site, fpgas: Fpgas, takes: Iterable[Take], collector: Collector) -> Outcome:
-    """Positions of bursts that this trial did not send are left out."""
+    """Positions from before the trial are left out. Any other that fits no burst is an error."""
     sent = []
 
     def noted() -> Iterator[Take]:
@@ -100,4 +101,14 @@ def run_trial(site: Site, fpgas: Fpgas, takes: Iterable[Take], collector: Collec
     first[order] = order[opens][np.cumsum(opens) - 1]
     burst = first[len(tag) :]
     ours = burst < len(tag)
-    return Outcome(due_s + fpgas.started_s, row, positions[ours], burst[ours], arrived_s[ours])
+    if strays := np.count_nonzero(~ours & (time_s >= 0)):
+        raise CirlocError(f"{strays} positions fit no burst that was sent")
+    burst = burst[ours]
+    return Outcome(
+        due_s + fpgas.started_s,
+        row,
+        positions[ours],
+        burst,
+        arrived_s[ours],
+        since_s[ours] - due_s[burst],
+    )

@@ -50,6 +50,15 @@ class Captured(Columns):
         return cls(tag, utc_ns, timed, Measurements.concatenate([p.measurements for p in parts]))
 
 
+@dataclass(frozen=True, slots=True)
+class _Links(Columns):
+    """Windows that wait for the other receivers' windows of their burst."""
+
+    records: Records  # whose payload is the CIR
+    receiver: NDArray[np.int16]  # [link]
+    arrival_ns: NDArray[np.int64]  # [link]
+
+
 class Captures:
     """The capture files in `paths`, which may be folders. The counts fill as `bursts` is read."""
 
@@ -84,19 +93,29 @@ class Captures:
     def bursts(self, tags: Sequence[int] | None = None) -> Iterator[Captured]:
         """The bursts of `tags`, or of all, that enough receivers heard, in the order of time."""
         base, receivers = self._base, len(self.site.names)
-        join = Join(receivers, base.ticks(GATE_S))
+        waiting = list[_Links]()
         captured = np.isin(np.arange(receivers), [receiver for receiver, _, _ in self._files])
         clock, timed, held = None, True, list[Captured]()
         start_ns = end_ns = 0
 
         def take(watermarks: NDArray[np.int64], overdue_ns: int) -> None:
-            if clock and (joined := join.take(watermarks, overdue_ns)):
-                joined = joined[joined.bursts.heard.sum(axis=1) >= MIN_RECEIVERS]
-                bursts, utc_ns = joined.bursts.dense(receivers), clock.host_time_ns(joined.start)
-                self.joined += bursts.heard.sum(axis=0)
-                rough_ns = utc_ns.clip(joined.arrival_ns - PATIENCE_NS, end_ns + SKEW_NS)
-                windows = Measurements(bursts.latents, bursts.t_cir >> base.shift, bursts.heard)
-                held.append(Captured(bursts.tag, rough_ns, (utc_ns == rough_ns) & timed, windows))
+            if clock is None or not sum(map(len, waiting)):
+                return
+            links = _Links.concatenate(waiting)
+            join = Join(links.records, links.receiver, base.ticks(GATE_S))
+            arrival_ns = join.least(links.arrival_ns)
+            ready = join.complete(watermarks) | (arrival_ns < overdue_ns)
+            waiting[:] = [links[join.links(~ready)]]
+            rows = np.flatnonzero(ready & (join.size >= MIN_RECEIVERS))
+            rows = rows[np.argsort(join.start[rows])]
+            bursts, utc_ns = (
+                join.bursts(rows).dense(receivers),
+                clock.host_time_ns(join.start[rows]),
+            )
+            self.joined += bursts.heard.sum(axis=0)
+            rough_ns = utc_ns.clip(arrival_ns[rows] - PATIENCE_NS, end_ns + SKEW_NS)
+            windows = Measurements(bursts.latents, bursts.t_cir >> base.shift, bursts.heard)
+            held.append(Captured(bursts.tag, rough_ns, (utc_ns == rough_ns) & timed, windows))
 
         for start_ns, end_ns, by_receiver in self._slices():
             if readings := list(filter(None, map(self._reading, by_receiver.values()))):
@@ -112,11 +131,13 @@ class Captures:
                 records, watermark = self._records(blocks, tags, near)
                 self.windows[receiver] += len(records)
                 watermarks[receiver] = watermark
-                join.add(receiver, records, start_ns)
+                own, count = np.int16(receiver), len(records)
+                waiting.append(_Links(records, np.full(count, own), np.full(count, start_ns)))
             take(watermarks, start_ns - PATIENCE_NS)
             if held:
                 # Bursts that wait for a receiver come out later, and belong before these.
-                limit_ns = min(end_ns, *map(join.oldest_ns, range(receivers))) - SKEW_NS
+                oldest_ns = [int(links.arrival_ns.min(initial=end_ns)) for links in waiting]
+                limit_ns = min(oldest_ns, default=end_ns) - SKEW_NS
                 ordered = _in_order(held)
                 count = int(np.searchsorted(ordered.utc_ns, limit_ns))
                 held[:] = [ordered[count:]]

@@ -64,7 +64,7 @@ class Load:
         identities: dict[str, channels.Security] | None = None,
     ) -> None:
         self._bundle, self._pool, self._rate_hz, self._tags = bundle, pool, rate_hz, tags
-        self._identities = identities or {}
+        self._identities, self._legend = identities or {}, position_batches.legend(bundle)
         self._base = TimeBase.of(bundle.manifest.site.radio)
         self._spacing = self._base.ticks(1 / rate_hz)
         self._received: list[tuple[float, NDArray[np.int64]]] = []  # when, and which bursts
@@ -93,11 +93,13 @@ class Load:
             for name in ("", *manifest.site.names)
         ]
         stubs: list[Any] = [LocationsStub(links[0]), *map(IngestStub, links[1:])]
-        calls = [stubs[0].Subscribe(pb.Subscription()), *(stub.Stream() for stub in stubs[1:])]
+        calls = [
+            stubs[0].Subscribe(pb.Subscription(late=True)),
+            *(stub.Stream() for stub in stubs[1:]),
+        ]
         for name, call in zip(manifest.site.names, calls[1:], strict=True):
-            await call.write(
-                pb.Up(hello=wire.hello(manifest, self._bundle.encoder_id, receiver=name))
-            )
+            hello = wire.hello(manifest, self._bundle.encoder_id, receiver=name, ping=pb.Ping())
+            await call.write(pb.Up(hello=hello))
         for call in calls:
             await call.read()
         readers = [asyncio.create_task(self._read(call)) for call in calls]
@@ -115,7 +117,7 @@ class Load:
         while (message := await call.read()) is not grpc.aio.EOF:
             if isinstance(message, pb.PositionBatch):
                 now_s = time.monotonic()
-                counter = position_batches.unpack(message, self._pool.heard.shape[1]).counter
+                counter = position_batches.unpack(message, self._legend).counter
                 near = self._base.ticks(now_s - self._started_s)
                 bursts = unwrap(counter, near, self._base.bits) // self._spacing
                 self._received.append((now_s, bursts))
@@ -139,6 +141,9 @@ class Load:
                 message = pb.Up()
                 message.batch.sequence = len(log) + 1
                 message.batch.encoder_id = self._bundle.encoder_id
+                # The server is on this host, so its monotonic clock is ours.
+                when_s = self._started_s + watermark / self._base.rate_hz
+                message.batch.watermark_ns = round(when_s * 1e9)
                 packer.pack(part, watermark, message.batch)
                 log.append((time.monotonic(), done))
                 await call.write(message)

@@ -1,0 +1,121 @@
+"""From a source's readings to each shard's batches, with their times. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cirloc_edge.changeover import Changeover
+from cirloc_edge.outbox import Batch
+from cirloc_edge.sources import Reading
+from cirloc_shared import wire
+from cirloc_shared.budget import Budget
+from cirloc_shared.columns import Records, Windows
+from cirloc_shared.epochs import STEP_NS, Epoch, Epochs
+from cirloc_shared.timebase import TimeBase
+
+SILENT_NS = 250_000_000
+"""How often an agent says that its source is silent, so that the server need not wait for it."""
+LONGEST_PAUSE = 0.75
+"""In wraps of the counter. After a longer pause of the agent, a window's age cannot be told."""
+
+
+@dataclass(slots=True)
+class Batched:
+    """What became of one reading, for one shard."""
+
+    windows: int = 0
+    batches: list[Batch] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+
+
+class Batcher:
+    """There is a changeover for each shard; a tag's shard is its id modulo their number."""
+
+    def __init__(self, changeovers: Sequence[Changeover], budget: Budget) -> None:
+        self._changeovers, self._budget = changeovers, budget
+        manifest = changeovers[0].current.manifest
+        self._base = TimeBase.of(manifest.site.radio)
+        self._epochs = Epochs(self._base)
+        self._nothing = Records(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty((0, 0)))
+        self._spoke_ns = 0
+
+    def __call__(self, reading: Reading | None, since_ns: int, now_ns: int) -> list[Batched]:
+        """`reading` holds what has arrived between these two readings of the host's clock."""
+        if reading is None or (reading.watermark is None and not len(reading.windows)):
+            return self._silence(since_ns, now_ns)
+        windows, self._spoke_ns = reading.windows, now_ns
+        ticks = int(windows.window_start[-1]) if reading.watermark is None else reading.watermark
+        watermark = (ticks << self._base.shift) & self._base.mask
+        epoch = self._epochs.observe(watermark, since_ns, now_ns)
+        results, most = [], max(1, self._budget.items // len(self._changeovers))
+        with self._budget.spent_on(min(len(windows), self._budget.items)):
+            for shard, changeover in enumerate(self._changeovers):
+                own = self._of_shard(windows, shard)
+                results.append(result := Batched(len(own)))
+                if len(own) and now_ns - since_ns > LONGEST_PAUSE * self._base.wrap_ns:
+                    result.dropped["too old"], own = len(own), own[:0]
+                if len(own) > most:
+                    result.dropped["overload"], own = len(own) - most, own[-most:]
+                for encoder, part in changeover.divide(own, watermark, now_ns, result.dropped):
+                    if not len(part):
+                        continue
+                    records, usable = encoder(part)
+                    if unusable := len(records) - int(np.count_nonzero(usable)):
+                        result.dropped["no signal"] += unusable
+                        records = records[usable]
+                    result.batches += self._cut(encoder.id, records, epoch, since_ns, now_ns)
+                self._finish(result.batches, changeover.current.id, epoch)
+        return results
+
+    def _silence(self, since_ns: int, now_ns: int) -> list[Batched]:
+        if now_ns - self._spoke_ns < SILENT_NS:
+            return [Batched() for _ in self._changeovers]
+        self._spoke_ns = now_ns
+        return [
+            Batched(0, [Batch(each.current.id, self._nothing, 0, since_ns, silent=True)])
+            for each in self._changeovers
+        ]
+
+    def _of_shard(self, windows: Windows, shard: int) -> Windows:
+        if len(self._changeovers) == 1:
+            return windows
+        # Every shard needs the reference tags, to follow the drift.
+        reference = [t.id for t in self._changeovers[shard].current.manifest.site.reference_tags]
+        mine = windows.tag % len(self._changeovers) == shard
+        return windows[mine | np.isin(windows.tag, reference)]
+
+    def _cut(
+        self, encoder_id: str, records: Records, epoch: Epoch, since_ns: int, now_ns: int
+    ) -> Iterator[Batch]:
+        """Batches whose watermarks promise no more than their own records show."""
+        parts, trusted = [], self._epochs.trusted
+        # Some records may be from before a step, or the watermark alone may have gone wild.
+        # After a long pause, though, too many would seem to fit an epoch that has ended.
+        paused = now_ns - since_ns > wire.LINK_DELAY_NS and epoch.began_ns < now_ns
+        if trusted and epoch is not trusted and not paused:
+            for other in (trusted, *self._epochs.unsettled[:-1]):
+                first, last = other.clock.at(since_ns - STEP_NS), other.clock.at(now_ns + STEP_NS)
+                ticks = self._base.unwrap_before(records.t_cir, last)
+                fits = (first <= ticks) & (ticks <= last)
+                parts.append((other, records[fits]))
+                records = records[~fits]
+        parts.append((epoch, records))
+        for own, part in parts:
+            if len(part):
+                t_cir = self._base.unwrap_before(part.t_cir, own.clock.at(now_ns))
+                last = int(t_cir.max())
+                last = min(last, own.clock.ticks) if own is epoch else last
+                for piece, mark in wire.cut(Records(part.tag, t_cir, part.latents), last):
+                    when_ns = own.clock.when_ns(mark)
+                    yield Batch(encoder_id, piece, mark, when_ns, own.number, epoch is not trusted)
+
+    def _finish(self, batches: list[Batch], encoder_id: str, epoch: Epoch) -> None:
+        """Only the last batch of a reading may carry the reading's watermark."""
+        clock, in_doubt = epoch.clock, epoch is not self._epochs.trusted
+        last = Batch(encoder_id, self._nothing, clock.ticks, clock.host_ns, epoch.number, in_doubt)
+        if batches and (merged := batches[-1].followed_by(last)):
+            batches[-1] = merged
+        else:
+            batches.append(last)

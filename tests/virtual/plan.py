@@ -1,0 +1,131 @@
+"""What happens in one run of the simulation. Times are seconds since its start."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+from cirloc_shared.site import Radio
+
+LONG_WRAP = Radio(1e8, 1e8, 8)
+DW1000 = Radio(998.4e6, 63.8976e9, 8, counter_bits=40)  # wraps in 17.2 s
+SHORT_WRAP = Radio(1e8, 1e9, 8, counter_bits=32)  # wraps in 4.3 s
+
+OF_THE_SERVER = ("server crash", "server freeze", "starvation")
+OUTAGES = ("stall", "cut", "agent freeze", "agent crash", *OF_THE_SERVER)
+OF_CLOCKS = ("reset", "wild watermark", "wild clock")
+OTHERS = ("silent fpga", "no tags", "upgrade", "full disk", "overload")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`size` is the step of a clock in seconds. `variant` picks among a kind's forms."""
+
+    kind: str
+    start: float
+    length: float = 0.0
+    receivers: tuple[int, ...] = ()
+    size: float = 0.0
+    variant: str = ""
+
+    @property
+    def end(self):
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int = 0
+    radio: Radio = LONG_WRAP
+    receivers: int = 6
+    shards: int = 1
+    seconds: float = 8.0  # of traffic
+    period: float = 0.1  # between an agent's readings
+    tags: int = 4
+    blink: float = 0.2  # between a tag's bursts
+    deadline: float = 0.02
+    backlog: int = 30
+    history: bool = True
+    history_limit: int = 10**6  # positions that can wait for the disk
+    held_bytes: int | None = None  # in the place of the server's own limit
+    first_wrap: float = 2.0  # when the counter first wraps
+    latency: float = 0.002  # of a message, at most
+    untimed: tuple[int, ...] = ()  # receivers whose agents speak as those of release 0.1.0
+    faults: tuple[Fault, ...] = field(default=())
+
+    def of_kind(self, *kinds):
+        return [fault for fault in self.faults if fault.kind in kinds]
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    long = rng.random() < 0.1  # outages of half a minute, in coarser steps
+    receivers = rng.choice([4, 4, 5, 6, 6, 9] if not long else [4, 5, 6])
+    plan = Plan(
+        seed,
+        radio=rng.choice([LONG_WRAP, DW1000, DW1000, SHORT_WRAP]),
+        receivers=receivers,
+        shards=1 + (rng.random() < 0.08),
+        seconds=36.0 if long else 7.0,
+        period=0.4 if long else rng.choice([0.1, 0.2, 0.2, 0.2]),
+        tags=rng.choice([2, 4, 6]),
+        blink=1.0 if long else rng.choice([0.1, 0.2, 0.5]),
+        deadline=rng.choice([0.02, 0.02, 0.15, 1.0]),
+        backlog=30 if long else rng.choice([2, 5, 30]),
+        history=rng.random() < 0.8,
+        history_limit=rng.choice([200, 10**6, 10**6]),
+        first_wrap=rng.uniform(0.5, 6),
+        latency=rng.choice([0.001, 0.004, 0.008]),
+    )
+    kinds = [*OUTAGES, "stall", "cut", "server crash", *OF_CLOCKS, "reset", *OTHERS]
+    faults = [f for _ in range(rng.randint(1, 4)) for f in _fault(rng, rng.choice(kinds), plan)]
+    faults = [fault for fault in faults if not _unseen(fault, faults, plan)]
+    if any(fault.kind == "server crash" for fault in faults):
+        # A new server allows for a step of its wall clock, so it goes by the counters alone.
+        faults = [replace(f, size=f.size * 1.001) if f.kind == "reset" else f for f in faults]
+    plan = replace(plan, faults=tuple(sorted(faults, key=lambda fault: fault.start)))
+    if plan.of_kind("overload") and rng.random() < 0.3:
+        plan = replace(plan, held_bytes=20_000)
+    # For agents of release 0.1.0, only the server can tell a delay from a step, and only so far.
+    plain = not (long or plan.radio is SHORT_WRAP or plan.of_kind(*OF_CLOCKS, "agent freeze"))
+    if plain and not plan.of_kind("silent fpga") and rng.random() < 0.25:
+        plan = replace(plan, untimed=tuple(rng.sample(range(receivers), rng.randint(1, receivers))))
+    return plan
+
+
+def _fault(rng, kind, plan):
+    start = rng.uniform(0.7, plan.seconds * 0.7)
+    length = min(rng.uniform(0.05, 1) ** 2 * plan.seconds, plan.seconds - start)
+    some = tuple(rng.sample(range(plan.receivers), rng.randint(1, plan.receivers)))
+    if kind == "cut":  # the agents come back one after another
+        gap = rng.choice([0, 0.2, 0.5])
+        return [Fault(kind, start, length + i * gap, (r,)) for i, r in enumerate(some)]
+    if kind == "stall":
+        return [Fault(kind, start, length, some, variant=rng.choice(["up", "down", "both"]))]
+    if kind == "agent freeze":
+        return [Fault(kind, start, length, some, variant=rng.choice(["", "overflow"]))]
+    if kind == "reset":  # whole seconds back, the same tags come again at the same counters
+        size = rng.choice([-3600, -2, -1, 0.8, rng.uniform(-1e4, 1e4), rng.uniform(-2, 2)])
+        return [Fault(kind, start, size=_noticeable(size, plan))]
+    if kind == "wild watermark":
+        size = _noticeable(rng.choice([0.5, -0.5, rng.uniform(-100, 100)]), plan)
+        return [Fault(kind, start, rng.uniform(0.1, 0.6), some, size)]
+    if kind == "wild clock":
+        size, variant = _noticeable(rng.uniform(-100, 100), plan), rng.choice(["", "erratic"])
+        return [Fault(kind, start, length, (0,), size, variant)]
+    return [Fault(kind, start, 0.0 if kind == "upgrade" else length, some)]
+
+
+def _unseen(fault, faults, plan):
+    """An agent that was frozen through a step cannot tell which windows came before it."""
+    margin = 2 * plan.period
+    return fault.kind in OF_CLOCKS and any(
+        each.kind == "agent freeze" and each.start - margin < edge < each.end + margin
+        for each in faults
+        for edge in (fault.start, fault.end)
+    )
+
+
+def _noticeable(step, plan):
+    """No agent can tell a step back from a delay if it is less than the time between readings."""
+    wrap = 2**plan.radio.counter_bits / plan.radio.tick_rate_hz
+    blind = plan.period + 0.05
+    return step - blind if -step % wrap < blind else step
