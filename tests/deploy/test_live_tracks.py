@@ -12,7 +12,7 @@ SEGMENT = "2"
 
 
 def test_live_tracks_equal_those_of_locate(local, recording, tmp_path):
-    outcome, _ = replay(local, local.start(*PATIENT), recording, SEGMENT, rate_hz=150, tags=5)
+    outcome, _ = replay(local, local.start(*PATIENT), recording, SEGMENT, rate_hz=500, tags=5)
 
     # The replay gave the bursts new times and tags, so `locate` must get those too.
     with h5py.File(as_played := shutil.copy(recording, tmp_path), "r+") as file:

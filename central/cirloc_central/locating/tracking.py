@@ -1,84 +1,57 @@
-"""A constant-velocity Kalman filter for each tag, vectorized over the tags."""
+"""Follows each tag from burst to burst."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_central.locating.ground_filter import GroundFilter
+from cirloc_central.locating.height_filter import HeightFilter
+from cirloc_central.locating.link_geometry import link_geometry
+from cirloc_central.locating.track_rows import ROWS, TrackRows
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Fixes, Tracks
-from cirloc_shared.tag_table import MAX_TAGS, TagTable
 
-ACCELERATION_M2_PER_S3 = 1.0  # the density of the white noise that drives the velocity
-START_SPEED_M_PER_S = 3.0
-STALE_S = 2.0
-JUMP_SIGMAS = 6.0
-RADIUS_SIGMAS = 2.448  # the circle that holds 95% of a round Gaussian
-SLOT_S = 0.025
-"""A tag's bursts within one slot and one call make one update, so that fast tags cost no more."""
+USUAL_HEIGHT_M = 1.3  # above the floor
 
 
 class Tracker:
-    """The axes share one covariance, since a fix has one radius.
-
-    A track starts afresh from a fix that contradicts it, so it is never far from the raw fixes.
-    """
+    """A track depends only on its tag's bursts so far, however they were cut into calls."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._tags = TagTable()
-        # A tag's row: time, position [3], velocity [3], and the covariance's pp, pv and vv.
-        self._state = np.zeros((MAX_TAGS, 10))
+        floor_m, ceiling_m = manifest.site.z_range_m
+        usual_m = floor_m + USUAL_HEIGHT_M
+        if manifest.area:  # a survey shows where tags can be, whatever the site file assumes
+            low, high = manifest.area
+            floor_m, ceiling_m = min(floor_m, low[2]), max(ceiling_m, high[2])
+        self._rows, self._ground = TrackRows(), GroundFilter(ROWS)
+        self._height = HeightFilter(ROWS, usual_m, (floor_m, ceiling_m))
+        # Load the compiled loops now, so that the first burst does not wait for them.
+        none = np.empty(0, np.float32)
+        fixes = Fixes.without_links(none.reshape(0, 3), none, none, np.empty(0, np.uint8))
+        self(np.empty(0, np.uint32), np.empty(0), fixes)
 
     def __call__(
         self, tag: NDArray[np.uint32], time_s: NDArray[np.float64], fixes: Fixes
     ) -> Tracks:
-        """The track at each of these located bursts, which come in the order of time."""
-        position, radius_m = fixes.position, fixes.radius_m
-        tracks = Tracks(np.empty_like(position), np.empty_like(position), np.empty_like(radius_m))
-        start = 0
-        while start < len(tag):
-            end = min(int(time_s.searchsorted(time_s[start] + SLOT_S)), start + MAX_TAGS)
-            rows = slice(start, end)
-            tracks.position[rows], tracks.velocity[rows], tracks.radius_m[rows] = self._update(
-                tag[rows], time_s[rows], position[rows], radius_m[rows]
-            )
-            start = end
-        return tracks
+        """The track at each of these located bursts. Each tag's come in the order of time."""
+        links = fixes.links
+        position, radius_m, z_radius_m = _floats(fixes.position, fixes.radius_m, fixes.z_radius_m)
+        slope, residual_m, early_m, late_m, weight = _floats(
+            links.slope, links.residual_m, links.early_m, links.late_m, links.weight
+        )
+        row, gap_s = self._rows(np.array(tag, np.uint32), np.array(time_s, np.float64))
+        shape, z_slope = link_geometry(slope, weight)
+        out = np.empty_like(position), np.empty_like(position), np.empty_like(radius_m)
+        self._ground(row, gap_s, position, radius_m, shape, out)
+        z_links = z_slope, residual_m, early_m, late_m, weight
+        self._height(row, gap_s, (position, radius_m, z_radius_m), z_links, out[:2])
+        return Tracks(*out)
 
-    def _update(
-        self,
-        tag: NDArray[np.uint32],
-        time_s: NDArray[np.float64],
-        position: NDArray[np.float32],
-        radius_m: NDArray[np.float32],
-    ) -> tuple[NDArray[np.float64], ...]:
-        index, _, emptied = self._tags.look_up(tag)
-        if emptied:
-            self._state[:] = 0
-        rows, group = np.unique(index, return_inverse=True)
-        weight = (RADIUS_SIGMAS / np.maximum(radius_m, 1e-3, dtype=np.float64)) ** 2
-        noise = 1 / np.bincount(group, weight)
-        columns = (time_s - time_s[0], *position.T)
-        mean = np.array([np.bincount(group, weight * column) for column in columns]) * noise
-        now, seen = mean[0] + time_s[0], mean[1:]
 
-        state = self._state[rows].T
-        then, place, speed, (pp, pv, vv) = state[0], state[1:4], state[4:7], state[7:]
-        dt = now - then
-        step = np.maximum(dt, 0)
-        noise_vv = ACCELERATION_M2_PER_S3 * step
-        pp = pp + step * (2 * pv + step * (vv + noise_vv / 3))
-        pv = pv + step * (vv + noise_vv / 2)
-        place = place + speed * dt
-        miss, spread = seen - place, pp + noise
-        fresh = (vv == 0) | (abs(dt) > STALE_S)
-        fresh |= miss[0] ** 2 + miss[1] ** 2 > JUMP_SIGMAS**2 * spread
-        gain_p, gain_v = np.where(fresh, 1, pp / spread), np.where(fresh, 0, pv / spread)
-        state[0] = now
-        state[1:4] = place + gain_p * miss
-        state[4:7] = np.where(fresh, 0, speed + gain_v * miss)
-        state[9] = np.where(fresh, START_SPEED_M_PER_S**2, vv + noise_vv - gain_v * pv)
-        state[7], state[8] = gain_p * noise, gain_v * noise
-        self._state[rows] = state.T
-
-        each = state.T[group]
-        place = each[:, 1:4] + each[:, 4:7] * (time_s - each[:, 0])[:, None]
-        return place, each[:, 4:7], RADIUS_SIGMAS * np.sqrt(each[:, 7])
+def _floats(*columns: NDArray[np.floating]) -> list[NDArray[np.float32]]:
+    """Any other type or layout, or a read-only array, would have the loops compiled again."""
+    return [
+        np.array(column, np.float32, order="C")
+        if not column.flags.carray
+        else np.asarray(column, np.float32)
+        for column in columns
+    ]
