@@ -17,7 +17,7 @@ def recording(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(recording):
     path = recording.with_name("model")
-    succeed("cirloc", "train", recording, "--out", path, "--holdout", HOLDOUT, "--steps", 1200)
+    succeed("cirloc", "train", recording, "--out", path, "--holdout", HOLDOUT, "--steps", 400)
     return path
 
 

@@ -4,12 +4,10 @@ import time
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.locating.fusion import Fuser
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import (
     HEAD,
@@ -18,13 +16,12 @@ from cirloc_shared.bundle import (
     Bundle,
     EncoderEntry,
     Manifest,
-    TestVectors,
     sha256,
 )
-from cirloc_shared.columns import Bursts, Fixes, Windows
+from cirloc_shared.columns import Fixes, Windows
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
-from cirloc_shared.litert import BATCH_SIZES
+from cirloc_shared.litert import BATCH_SIZES, output_scale
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Point
 from cirloc_shared.wire import record_bytes
@@ -32,14 +29,19 @@ from cirloc_training.card import SAMPLE, read_card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.evaluation.metrics import errors_m
 from cirloc_training.locate import Chain
+from cirloc_training.model import Model
+from cirloc_training.self_checks import with_test_vectors
 
 WORSE_SHARE, WORSE_M, WORSE_LOCATED = 0.2, 0.01, 0.02
 """A bundle is refused if its error is higher by this share and distance, or it locates fewer."""
+UNNOTICED_RADII = 0.15
+"""Without a survey, the whole model's positions stand in for the truth, and this is allowed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
     bursts: int
+    surveyed: bool  # else the errors are distances from the whole model's positions
     error_m: dict[str, float]  # of the "whole", the "split" and any "quantized" model
     encoder_bytes: int  # the largest
     head_bytes: int
@@ -76,10 +78,12 @@ def split_model(
         fixes[name] = Chain(bundle)(sample)
     error_m = {name: _check(name, each, fixes["whole"], truth) for name, each in fixes.items()}
     name, bundle = bundles.popitem()
+    surveyed = "validation" in card.manifest.accuracy_m
+    _check_batch_sizes(bundle, sample[np.argsort(fixes[name].radius_m)[:1]])
     manifest = replace(
-        _with_test_vectors(bundle, sample[fixes[name].located]),
-        accuracy_m=card.manifest.accuracy_m | error_m,
-        survey_radius_m=_survey_radii(fixes[name]),
+        with_test_vectors(bundle, sample).manifest,
+        accuracy_m=card.manifest.accuracy_m | (error_m if surveyed else {}),
+        survey_radius_m=() if card.is_by_link else _survey_radii(fixes[name]),
         tools={tool: version(tool) for tool in ("cirloc", "keras", "tensorflow")},
     )
     with atomic(out, force, MANIFEST) as draft:
@@ -88,6 +92,7 @@ def split_model(
     sizes = [len(bundle.files[entry.file]) for entry in manifest.encoders.values()]
     return Report(
         len(sample),
+        surveyed,
         error_m,
         max(sizes, default=0),
         len(bundle.files[HEAD]),
@@ -109,24 +114,28 @@ def _cut(
     path: Path, sample: Measurements, int8: bool, earlier: Bundle | None
 ) -> tuple[dict[str, Bundle], dict[str, Fixes]]:
     """The float bundle and any other, and the whole model's fixes."""
-    from cirloc_training.model import Model  # isort: skip
+    model = Model.read(path)  # first, since it loads TensorFlow quietly
     from cirloc_deploy.splitting.conversion import convert_encoder, convert_head
 
-    model = Model.read(path)
-    head, latents = convert_head(model), model.card.latents
+    kind, fuse, shapes = model.head_part()
+    head, latents = convert_head(fuse, shapes), model.card.latents
 
     def bundle(int8: bool, kept: Bundle | None = None) -> Bundle:
         files, entries = {HEAD: head}, {}
-        for i, name in enumerate(model.manifest.site.names if latents else ()):
-            if kept and (old := kept.manifest.encoders.get(name)):
-                content, scale, zero_point = kept.file(old.file), old.scale, old.zero_point
+        earlier_entries = kept.manifest.encoders if kept else {}
+        for part in model.encoder_parts() if latents else ():
+            olds = [earlier_entries[name] for name in part.receivers if name in earlier_entries]
+            if kept and olds:
+                files[part.file] = kept.file(olds[0].file)
             else:
-                content, scale, zero_point = convert_encoder(model, i, int8)
-            entries[name] = EncoderEntry(f"encoder-{i}.tflite", scale, zero_point)
-            files[entries[name].file] = content
+                files[part.file] = convert_encoder(part.encode, part.examples, int8)
+            scale = output_scale(files[part.file])
+            for name, radio in part.receivers.items():
+                radio = earlier_entries[name].radio if name in earlier_entries else radio
+                entries[name] = EncoderEntry(part.file, *scale, radio=radio)
         manifest = replace(
             model.manifest,
-            head="tflite",
+            head=kind,
             latents=latents,
             latent_type="int8" if int8 else "float32",
             encoders=entries,
@@ -144,7 +153,7 @@ def _cut(
 def _check(name: str, fixes: Fixes, whole: Fixes, truth: NDArray[np.float64]) -> float:
     """The mean error of `fixes`, which must not be markedly above that of `whole`."""
     if not whole.located.any():
-        raise CirlocError("the model locates no burst of its own survey; train it for longer")
+        raise CirlocError("the model locates none of its own bursts; train it for longer")
     advice = "try --quantize none" if name == "quantized" else "TFLite computes it differently"
     if fixes.located.mean() < whole.located.mean() * (1 - WORSE_LOCATED):
         raise CirlocError(
@@ -152,7 +161,8 @@ def _check(name: str, fixes: Fixes, whole: Fixes, truth: NDArray[np.float64]) ->
             f"bursts, and the whole one {whole.located.mean():.1%}; {advice}"
         )
     error, limit = (float(np.nanmean(errors_m(each, truth))) for each in (fixes, whole))
-    if error > limit * (1 + WORSE_SHARE) + WORSE_M:
+    unnoticed_m = UNNOTICED_RADII * float(np.nanmean(whole.radius_m))
+    if error > max(limit * (1 + WORSE_SHARE) + WORSE_M, unnoticed_m):
         raise CirlocError(
             f"the {name} model is markedly worse: its mean error is {error:.3f} m, "
             f"and the whole one's {limit:.3f} m; {advice}"
@@ -160,24 +170,11 @@ def _check(name: str, fixes: Fixes, whole: Fixes, truth: NDArray[np.float64]) ->
     return error
 
 
-def _with_test_vectors(bundle: Bundle, located: Measurements) -> Manifest:
-    manifest, chain = bundle.manifest, Chain(bundle)
-    bursts = chain.encode(located[:: -(-len(located) // 3)]).dense(len(manifest.site.names))
-    cir = located.cir[located.heard][:2]
-    entries = {}
-    for name in manifest.site.names:
-        prepared, latents = Encoder(bundle, name).encode(cir)
-        if entry := manifest.encoders.get(name):
-            entries[name] = replace(entry, test_latents=_nested(latents))
-    _check_batch_sizes(bundle, chain.fuse, cir, bursts)
-    columns = (bursts.latents, bursts.t_cir, bursts.heard, chain.fuse(bursts).position)
-    test = TestVectors(_nested(cir), _nested(prepared.shift_taps), *map(_nested, columns))
-    return replace(manifest, encoders=entries, test=test)
-
-
-def _check_batch_sizes(bundle: Bundle, fuse: Fuser, cir: Any, bursts: Bursts) -> None:
+def _check_batch_sizes(bundle: Bundle, burst: Measurements) -> None:
     """A batch size that is baked into a model shows as results that change with it."""
-    encoders = [Encoder(bundle, name) for name in bundle.manifest.site.names]
+    chain = Chain(bundle)
+    encoders, fuse = chain.encoders, chain.fuse
+    cir, bursts = burst.cir[burst.heard], chain.encode(burst)
     results = []
     for size in (1, 13, 2 * BATCH_SIZES[-1]):
         rows = np.zeros(size, np.int64)
@@ -188,10 +185,6 @@ def _check_batch_sizes(bundle: Bundle, fuse: Fuser, cir: Any, bursts: Bursts) ->
         same = np.allclose(latents, results[0][0], atol=tolerance)
         if not (same and np.allclose(position, results[0][1], atol=0.005)):
             raise CirlocError("the converted model's results depend on the batch size")
-
-
-def _nested(values: NDArray[Any]) -> Any:
-    return tuple(map(_nested, values)) if values.ndim > 1 else tuple(values.tolist())
 
 
 def _survey_radii(fixes: Fixes) -> tuple[Point, ...]:

@@ -9,7 +9,7 @@ from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Cir, Records, Windows
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.litert import Runner
-from cirloc_shared.preparation import Prepared, Preparer
+from cirloc_shared.preparation import Prepared
 from cirloc_shared.timebase import TimeBase
 
 BLOCK_TAPS = 32768
@@ -25,9 +25,10 @@ class Encoder:
         np.empty(4 << 20, np.uint8)
         self.id = bundle.encoder_id
         self._base = TimeBase.of(manifest.site.radio)
-        self._prepare = Preparer(manifest.preparation, manifest.site.radio)
+        self._prepare = manifest.preparation.preparer(manifest.site.radio)
         entry = manifest.encoders.get(receiver)
         self._run = Runner(bundle.file(entry.file), entry.file) if entry else None
+        self._radio = np.array(entry.radio if entry else (), np.float32)
         if manifest.test.cir:
             self._check(receiver)
 
@@ -48,7 +49,10 @@ class Encoder:
         prepared = self._prepare(cir)
         if self._run is None:
             return prepared, np.empty((len(cir), 0))
-        return prepared, self._run(features=prepared.features)["latents"]
+        inputs = prepared.inputs
+        if len(self._radio):
+            inputs = inputs | {"radio": np.broadcast_to(self._radio, (len(cir), len(self._radio)))}
+        return prepared, self._run(**inputs)["latents"]
 
     def _check(self, receiver: str) -> None:
         test = self.manifest.test

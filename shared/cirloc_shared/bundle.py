@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -12,7 +12,7 @@ from cirloc_shared import schema
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.preparation import Preparation
-from cirloc_shared.schema import require
+from cirloc_shared.schema import OMIT_DEFAULT, require
 from cirloc_shared.site import Point, Site, read_site
 
 MANIFEST = "manifest.json"
@@ -20,6 +20,10 @@ SEAL = "manifest.sha256"
 HEAD = "head.tflite"
 MAX_LATENTS = 1024
 SURVEY_CELL_M = 2.0
+RADIO_TRAITS, HEAD_TRAITS = 8, 6
+"""The numbers by which the default model's encoder, and its head, know a receiver."""
+CARRY_HEIGHT_M = 1.3
+"""How far above the floor tags usually are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class EncoderEntry:
     scale: float  # a latent's value is scale * (what is sent - zero_point)
     zero_point: int
     test_latents: tuple[tuple[float, ...], ...] = ()  # what it sends for `TestVectors.cir`
+    # The default model's receivers share one file, whose input `radio` is this.
+    radio: tuple[float, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +52,13 @@ class TestVectors:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2  # which added the head "links"; the others are still written as 1
 
     site: Site
     arch: str
-    # "tflite" is HEAD; "solver" is the method that `arch` names; "none" locates nothing.
-    head: Literal["tflite", "solver", "none"]
+    # "links" and "tflite" are HEAD, with a slot for each link or an input for each receiver.
+    # "solver" is the method that `arch` names, and "none" locates nothing.
+    head: Literal["links", "tflite", "solver", "none"]
     preparation: Preparation
     calibration: Calibration
     area: tuple[Point, Point] | None = None  # the corners of what was surveyed
@@ -67,12 +74,21 @@ class Manifest:
     tools: dict[str, str] = field(default_factory=dict)
     test: TestVectors = TestVectors()
     sha256: dict[str, str] = field(default_factory=dict)  # by file
-    format: int = FORMAT
+    # For the head "links": the z at which tags were found, and what it knows of each receiver.
+    found_height_m: float | None = field(default=None, metadata=OMIT_DEFAULT)
+    traits: dict[str, tuple[float, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
+    # Where each receiver's links were poor in training; see `locating.link_map`.
+    link_map: dict[str, tuple[str, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
+    format: int = 1
 
     def __post_init__(self) -> None:
         require(0 <= self.latents <= MAX_LATENTS, "latents", f"must be from 0 to {MAX_LATENTS}")
         wanted = set(self.site.names if self.latents else ())
         require(set(self.encoders) == wanted, "encoders", "must name the site's receivers")
+        for name, traits in self.traits.items():
+            require(len(traits) == HEAD_TRAITS, f"traits.{name}", f"must be {HEAD_TRAITS} numbers")
+        placed = self.head != "links" or self.site.positions is not None
+        require(placed, "site.receivers", "this head needs their positions")
         for name in self.sha256:
             require(re.fullmatch(r"[\w-]+\.tflite", name), "sha256", f"bad file name {name!r}")
         for name in self.files():
@@ -80,13 +96,21 @@ class Manifest:
 
     @property
     def min_receivers(self) -> int:
-        return 3 if self.height_m is not None else 4
+        return 3 if self.preparation.kind == "link" or self.height_m is not None else 4
+
+    @property
+    def usual_height_m(self) -> float:
+        """The z at which a tag is expected, unless its links say otherwise."""
+        floor_m, ceiling_m = self.site.z_range_m
+        found_m = self.found_height_m
+        usual_m = floor_m + CARRY_HEIGHT_M if found_m is None else found_m
+        return min(max(usual_m, floor_m), ceiling_m)
 
     def files(self, receiver: str | None = None) -> list[str]:
         """The model files of the whole bundle, or those that one receiver's agent needs."""
         names = [entry.file for name, entry in self.encoders.items() if receiver in (None, name)]
-        has_file = self.head == "tflite" or HEAD in self.sha256  # a solver may have a network
-        return names + [HEAD] * (has_file and receiver is None)
+        has_file = self.head in ("links", "tflite") or HEAD in self.sha256  # as a solver may
+        return list(dict.fromkeys(names)) + [HEAD] * (has_file and receiver is None)
 
 
 def sha256(content: bytes) -> str:
@@ -156,10 +180,10 @@ class Bundle:
         manifest, radio = self.manifest, self.manifest.site.radio
         facts = [
             [radio.sample_rate_hz, radio.tick_rate_hz, radio.taps, radio.counter_bits],
-            [asdict(manifest.preparation), manifest.latents, manifest.latent_type],
+            [schema.to_document(manifest.preparation), manifest.latents, manifest.latent_type],
             manifest.site.names,
             {
-                n: [manifest.sha256[e.file], e.scale, e.zero_point]
+                n: [manifest.sha256[e.file], e.scale, e.zero_point, *e.radio]
                 for n, e in manifest.encoders.items()
             },
         ]

@@ -11,7 +11,7 @@ from cirloc_shared.site import Site
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
-    source: Literal["reference tags", "survey", "none"] = "none"
+    source: Literal["all tags", "reference tags", "survey", "none"] = "none"
     offset_s: dict[str, float] = field(default_factory=dict)  # by receiver; taken off t_CIR
     # By reference tag's id, then by receiver: the calibrated first path's arrival at the survey,
     # in metres, up to one constant per tag.

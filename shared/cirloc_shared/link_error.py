@@ -16,12 +16,18 @@ EARLY_AREA, LATE_AREA = 4 / 3, 1.5708
 
 
 def cost(xp: Array, error: Array, early_m2: Array, late_m2: Array, blur_m2: Array = 0.0) -> Array:
-    """The negative log-likelihood of `error`, but for log(EARLY_AREA * early + LATE_AREA * late).
+    """The negative log-likelihood of `error`, but for a term that depends on the scales alone.
 
     `blur_m2` is the variance of what `error` was measured against.
     """
     power, width = _half(xp, error, early_m2, late_m2)
     return 0.5 * power * xp.log1p((error * error + blur_m2) / width)
+
+
+def negative_log(xp: Array, error: Array, early_m2: Array, late_m2: Array, blur_m2: Array) -> Array:
+    """The whole negative log-likelihood, by which different scales can be compared."""
+    area = EARLY_AREA * xp.sqrt(early_m2) + LATE_AREA * xp.sqrt(late_m2)
+    return cost(xp, error, early_m2, late_m2, blur_m2) + xp.log(area)
 
 
 def weight(xp: Array, error: Array, early_m2: Array, late_m2: Array) -> Array:

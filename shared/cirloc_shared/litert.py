@@ -21,6 +21,12 @@ BATCH_SIZES = (4, 32, 128)
 _loads = itertools.count()  # LiteRT announces its kernels at a process's first
 
 
+def output_scale(content: bytes) -> tuple[float, int]:
+    """The scale and the zero point of a model's first output; 1 and 0 if it is not quantized."""
+    scale, zero_point = Interpreter(model_content=content).get_output_details()[0]["quantization"]
+    return float(scale) or 1.0, int(zero_point)
+
+
 class _Sized:
     def __init__(self, content: bytes, size: int, width: int) -> None:
         self.interpreter = Interpreter(model_content=content, num_threads=1)

@@ -27,7 +27,6 @@ from cirloc_shared.address import Address
 from cirloc_shared.bundle import HEAD, Bundle
 from cirloc_shared.channels import Security
 from cirloc_shared.litert import Runner
-from cirloc_shared.preparation import Preparer
 from tests.benchmarks.naive import RECORD
 from tests.central.test_mqtt import Broker
 from tests.support import free_port
@@ -50,7 +49,7 @@ def per_cpu_s(work, items):
 
 def limits(bundle, chunk, pool):
     manifest = bundle.manifest
-    cir, prepare = chunk.cir[:384, 0].copy(), Preparer(manifest.preparation, manifest.site.radio)
+    cir, prepare = chunk.cir[:384, 0].copy(), manifest.preparation.preparer(manifest.site.radio)
     features = prepare(cir).features
     encoder = Runner(bundle.file(manifest.files()[0]), "encoder")
     head, heard = Runner(bundle.file(HEAD), HEAD), pool.heard[:384].astype(np.float32)

@@ -85,7 +85,7 @@ def test_the_commands_work_together_and_stop_cleanly(local, recording):
     assert {(line["tag"], line["name"], line["z_assumed"]) for line in lines} == {
         (2, "tag-2", True)
     }
-    assert all(line["z_radius_m"] == 0 < line["tracked_radius_m"] for line in lines)
+    assert all(line["z_radius_m"] > 0 < line["tracked_radius_m"] for line in lines)
     assert all(16 < line["x"] < 23 and len(line["receivers"]) >= 3 for line in lines)
     assert client.status()[0].receivers[0].agent.bad_datagrams == {"magic": 1}
     assert "records received" in succeed("cirloc", "status", address)
@@ -141,7 +141,7 @@ def test_another_source_plugs_into_an_agent(local, recording):
         agent.stop()
     chunk.heard[:] &= np.isin(local.site.names, first.receivers)
     assert first.position == pytest.approx(Chain(bundle)(chunk).position[first.tag], abs=0.01)
-    assert first.z_assumed and first.z_radius_m == 0 < first.tracked_radius_m
+    assert not first.z_assumed and first.z_radius_m > 0 < first.tracked_radius_m
 
 
 def test_an_agent_answers_while_its_encoder_is_busy(local, recording, monkeypatch):

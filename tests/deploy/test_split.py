@@ -28,7 +28,7 @@ def test_neither_cutting_nor_int8_costs_accuracy(bundle):
     manifest = Bundle.read(bundle).manifest
     assert manifest.accuracy_m["split"] == pytest.approx(manifest.accuracy_m["whole"], rel=1e-3)
     assert manifest.accuracy_m["quantized"] < 1.05 * manifest.accuracy_m["whole"]
-    assert len(manifest.survey_radius_m) >= 6
+    assert set(manifest.link_map) == set(manifest.site.names)
 
 
 def test_encoders_are_static_int8_and_the_head_is_float(bundle):
@@ -66,7 +66,7 @@ def test_test_vectors_allow_for_rounding_but_not_for_another_model(bundle):
         Fuser(Bundle(replace(manifest, test=test), loaded.files))
 
 
-@pytest.mark.parametrize("name", [MANIFEST, HEAD, "encoder-1.tflite"])
+@pytest.mark.parametrize("name", [MANIFEST, HEAD, "encoder.tflite"])
 def test_a_damaged_bundle_is_refused(bundle, tmp_path, name):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     (copy / name).write_bytes((copy / name).read_bytes() + b" ")
@@ -77,8 +77,8 @@ def test_a_damaged_bundle_is_refused(bundle, tmp_path, name):
 def test_a_markedly_worse_bundle_is_refused(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "model")
     with np.load(copy / WEIGHTS) as saved:
-        windows, *weights = saved.values()
-    np.savez(copy / WEIGHTS, windows / 5, *weights)  # int8 scales that clip every real window
+        arrays = {name: v / 5 if name.startswith("example") else v for name, v in saved.items()}
+    np.savez(copy / WEIGHTS, **arrays)  # int8 scales that clip every real window
     with pytest.raises(CirlocError, match="quantized model is markedly worse"):
         split_model(copy, tmp_path / "bundle")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cirloc_shared.preparation import LEAD_TAPS, Preparation, Preparer
+from cirloc_shared.preparation import LEAD_TAPS, Preparation
 from cirloc_shared.site import Radio
 
 
@@ -15,7 +15,7 @@ def windows(paths, taps=60, band=0.785, noise=0.002):
 
 
 def prepare(cir, kind="first_path"):
-    return Preparer(Preparation(kind), Radio(1e9, 1e9, cir.shape[1]))(cir)
+    return Preparation(kind).preparer(Radio(1e9, 1e9, cir.shape[1]))(cir)
 
 
 @pytest.mark.parametrize(("taps", "band"), [(60, 0.785), (96, 0.5), (366, 0.5), (24, 0.8)])
@@ -53,7 +53,7 @@ def test_the_paper_standardizes_each_window_and_moves_none():
     assert not prepared.shift_taps.any()
 
 
-@pytest.mark.parametrize("kind", ["first_path", "timing", "paper"])
+@pytest.mark.parametrize("kind", ["link", "first_path", "timing", "paper"])
 def test_windows_without_a_signal_are_unusable_and_stay_finite(kind):
     cir = np.random.default_rng(0).normal(size=(1000, 60, 2)).astype(np.float32)
     cir[0], cir[1], cir[2, 7], cir[3, 9] = 0, 32767, np.nan, np.inf
@@ -79,3 +79,27 @@ def test_a_window_is_prepared_alike_alone_and_in_a_batch(taps):
     assert np.allclose(whole.shift_taps[7], alone.shift_taps, atol=0.01)
     assert np.allclose(whole.features[7], alone.features, atol=0.05)
     assert prepare(cir[:0]).features.shape == (0, *whole.features.shape[1:])
+
+
+@pytest.mark.parametrize("cycles", [0, 0.113, -0.31], ids=["DC", "tone", "another tone"])
+def test_an_offset_or_a_tone_neither_hides_nor_moves_the_first_path(cycles):
+    cir = windows([(np.linspace(10, 13, 40), 1)])
+    turn = 2 * np.pi * cycles * np.arange(60) + 1
+    spoiled = cir + 300 * np.stack([np.cos(turn), np.sin(turn)], axis=1).astype(np.float32)
+    assert not prepare(spoiled).usable.any()
+    cleaned = prepare(spoiled, "link")
+    assert cleaned.usable.all()
+    assert np.abs(cleaned.shift_taps - prepare(cir, "link").shift_taps).max() < 0.1
+
+
+def test_taps_of_six_bits_are_not_taken_for_clipped_ones():
+    cir = np.rint(windows([(np.linspace(10, 13, 200), 1)]).clip(-500, 500) / 16).astype(np.int16)
+    assert prepare(cir, "link").usable.all()
+
+
+def test_an_oversampled_pulse_is_thinned_out_and_keeps_its_time():
+    delay = np.linspace(40, 48, 101)
+    cir = windows([(delay, 1)], taps=200, band=0.2)
+    prepared = Preparation("link", stride=4).preparer(Radio(1e9, 1e9, 200))(cir)
+    assert np.std(prepared.shift_taps - delay) < 0.08
+    assert np.ptp(prepared.features[:, 7:9], axis=0).max() < 0.05

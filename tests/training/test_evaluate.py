@@ -43,7 +43,7 @@ def labels(recording):
 
 def test_locate_and_evaluate_agree(bundle, recording, labels, tmp_path):
     result = cirloc("locate", bundle, recording, "--out", tmp_path / "p.csv", "--holdout", HOLDOUT)
-    assert "z is assumed to be 1.50 m" in result.stdout
+    assert "916 of 916 bursts located" in result.stdout
     table = pd.read_csv(tmp_path / "p.csv")
     assert table.burst.tolist() == np.flatnonzero(np.isin(labels.segment, [2, 6])).tolist()
     errors = np.hypot(*(table[["x", "y"]].to_numpy() - labels.position[table.burst, :2]).T)
@@ -151,7 +151,7 @@ def test_refused_bursts_keep_their_rows_and_no_labels_are_needed(
     assert table.reason[[5, 7]].tolist() == ["too few receivers"] * 2
     for column in ("x", "z_radius_m", *TRACKED):
         assert table[column].isna().equals(table.reason.notna())
-    assert set(table.z_is.dropna()) == {"assumed"}
+    assert set(table.z_is.dropna()) == {"estimated"}
     assert "unlabelled" in cirloc("evaluate", bundle, tmp_path / "r.h5").stderr
 
 

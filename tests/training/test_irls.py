@@ -56,7 +56,8 @@ def test_a_survey_free_bundle_needs_no_labels_or_tensorflow_and_runs_live(record
     script = (
         "import sys; sys.modules['tensorflow'] = None; from cirloc_deploy.cli import main; main()"
     )
-    words = ["survey-free", unlabelled, "--out", bundle, "--height", str(SCENE.track.height_m)]
+    words = ["survey-free", unlabelled, "--out", bundle, "--method", "irls-net"]
+    words += ["--height", str(SCENE.track.height_m)]
     subprocess.run([sys.executable, "-c", script, *words], check=True)
     with LocalSite(bundle, tmp_path) as local:
         outcome, truth = replay(local, local.start(*PATIENT), recording, holdout="2")

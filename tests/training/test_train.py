@@ -182,7 +182,7 @@ def _set(name, value):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda file: file.pop("position"), [], "is unlabelled"),
+        (lambda file: file.pop("position"), ["--arch", "paper"], "is unlabelled"),
         (_set("position", np.nan), [], "position: NaN"),
         (_set("position", 5e6), [], "in a frame near the site"),
         (_set("cir", 0), [], "too few bursts"),

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared.calibration import Calibration, nan_median, receiver_effects
-from cirloc_shared.preparation import Preparation, Preparer
+from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import MOVED_M, Measurements, Recording, Reference
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
@@ -42,8 +42,8 @@ def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = Non
     for tag in site.reference_tags:
         near = np.linalg.norm(places - tag.position, axis=1) <= MOVED_M
         if near.any():
-            baselines[str(tag.id)] = _by_name(site, at_places[near.argmax()] - offset_m)
-    offset_s = _by_name(site, offset_m / LIGHT_M_PER_S)
+            baselines[str(tag.id)] = by_name(site, at_places[near.argmax()] - offset_m)
+    offset_s = by_name(site, offset_m / LIGHT_M_PER_S)
     if by_reference.any():
         return Calibration("reference tags", offset_s, baselines)
     return Calibration("survey" if offset_s else "none", offset_s, baselines)
@@ -53,7 +53,7 @@ def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
     """Uncalibrated first paths, [burst, receiver] in metres from each burst's median, or NaN."""
     shape, base = measurements.heard.shape, TimeBase.of(site.radio)
     windows = measurements.cir.reshape(-1, site.radio.taps, 2)
-    prepared = Preparer(Preparation("timing"), site.radio)(windows)
+    prepared = Preparation("timing").preparer(site.radio)(windows)
     heard = measurements.heard & prepared.usable.reshape(shape)
     shift_taps = np.where(heard, prepared.shift_taps.reshape(shape), 0)
     t_cir = base.counter(measurements.window_start, shift_taps)
@@ -61,13 +61,13 @@ def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
     return np.where(heard & (heard.sum(axis=1, keepdims=True) > 1), metres, np.nan)
 
 
-def ranges_m(places: Matrix, receivers: Matrix) -> Matrix:
+def ranges_m(places: NDArray[np.floating], receivers: Matrix) -> Matrix:
     """[place, receiver] distances between [place, 3] and [receiver, 3]."""
     distances: Matrix = np.linalg.norm(places[:, None] - receivers, axis=2)
     return distances
 
 
-def _by_name(site: Site, values: Matrix) -> dict[str, float]:
+def by_name(site: Site, values: NDArray[np.floating]) -> dict[str, float]:
     return {n: float(v) for n, v in zip(site.names, values, strict=True) if np.isfinite(v)}
 
 

@@ -1,13 +1,13 @@
 """What a model folder says of itself. Reading it needs no TensorFlow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from cirloc_shared import schema
 from cirloc_shared.bundle import MAX_LATENTS, Manifest
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.schema import require
+from cirloc_shared.schema import OMIT_DEFAULT, require
 from cirloc_shared.site import Point
 from cirloc_training.centralized.table import DESIGNS
 
@@ -29,11 +29,11 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2  # which added the model by link; the others are still written as 1
 
     manifest: Manifest  # all that a bundle takes over; it names no files yet
     latents: int
-    frame: Frame
+    frame: Frame = Frame((0.0, 0.0, 0.0), 1.0)  # this and the next two are for a `SiteModel`
     landmarks: tuple[tuple[float, float], ...] = ()  # x and y of some surveyed places
     reach_m: float = 0.0  # all of the survey lies this close to a landmark
     encoder: str | None = None  # the Keras configuration of a user's encoder, as JSON
@@ -41,12 +41,20 @@ class Card:
     planned_steps: int = 0  # more than `steps` if the time ran out
     seconds: float = 0.0
     seed: int = 0
-    format: int = FORMAT
+    # For a `LinkModel`: the site's input `radio`, and the size of the place map's cells.
+    radio: tuple[float, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    cell_m: float | None = field(default=None, metadata=OMIT_DEFAULT)
+    format: int = 1
 
     def __post_init__(self) -> None:
         require(self.manifest.arch in ARCHS, "manifest.arch", f"must be one of {', '.join(ARCHS)}")
-        require(self.manifest.area, "manifest.area", "this key is missing")
+        require(self.manifest.area or self.is_by_link, "manifest.area", "this key is missing")
         require(0 <= self.latents <= MAX_LATENTS, "latents", f"must be from 0 to {MAX_LATENTS}")
+
+    @property
+    def is_by_link(self) -> bool:
+        """Whether it is a `LinkModel`, and not a `SiteModel`."""
+        return self.manifest.preparation.kind == "link"
 
     @property
     def dims(self) -> int:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Columns
-from cirloc_shared.preparation import Preparer
 from cirloc_shared.recording import Measurements
 from cirloc_shared.timebase import TimeBase
 from cirloc_training.centralized.image import correlation_image, image_shape
@@ -34,7 +33,7 @@ class Exemplifier:
 
     def __init__(self, manifest: Manifest) -> None:
         self._radio, self._design = manifest.site.radio, DESIGNS.get(manifest.arch)
-        self._prepare = Preparer(manifest.preparation, self._radio)
+        self._prepare = manifest.preparation.preparer(self._radio)
         self._base = TimeBase.of(self._radio)
         self._offset_s = manifest.calibration.offsets(manifest.site)
         self.shape = (len(manifest.site.names), *self._prepare.shape)

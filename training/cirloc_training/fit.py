@@ -32,18 +32,35 @@ class Cycle:
     learning_rate: float
     minutes: float | None  # shortens the cycle, so that it ends in this time
     checkpoint: Path
+    round_steps: int = 1  # checkpoints lie between rounds of so many steps
 
     def rate(self, step: int, progress: float) -> float:
         return self.learning_rate * min((step + 1) / 50, 1, (1 - progress) / 0.7 + 0.005)
 
 
+def adam(network: Any, weight_decay: float) -> Any:
+    optimizer = keras.optimizers.AdamW(0.0, weight_decay, beta_2=0.99, global_clipnorm=2.0)
+    optimizer.exclude_from_weight_decay([w for w in network.weights if "kernel" not in w.name])
+    return optimizer
+
+
+def muon(weight_decay: float, other_decay: float) -> Any:
+    """For small dense layers it needs far fewer steps. Adam moves all that is not a matrix."""
+    return keras.optimizers.Muon(
+        0.0,
+        weight_decay=weight_decay,
+        adam_weight_decay=other_decay,
+        adam_beta_2=0.99,
+        momentum=0.9,
+        global_clipnorm=2.0,
+    )
+
+
 class Trainer:
     """Trains a network on its `compute_loss`."""
 
-    def __init__(self, network: Any, weight_decay: float, seed: int, xla: bool) -> None:
-        optimizer = keras.optimizers.AdamW(0.0, weight_decay, beta_2=0.99, global_clipnorm=2.0)
+    def __init__(self, network: Any, optimizer: Any, seed: int, xla: bool) -> None:
         weights = network.trainable_weights
-        optimizer.exclude_from_weight_decay([each for each in weights if "kernel" not in each.name])
         optimizer.build(weights)
         # JAX, unlike TensorFlow, has no graph mode beside XLA.
         network.compile(optimizer, jit_compile=xla or keras.backend.backend() == "jax")
@@ -51,11 +68,18 @@ class Trainer:
         self._state = [*network.weights, *optimizer.variables]
         self.steps = 0  # of the cycles that have ended
 
-    def run(self, cycle: Cycle, batch: Callable[[np.random.Generator], Any], title: str) -> None:
+    def run(
+        self,
+        cycle: Cycle,
+        batch: Callable[[np.random.Generator], Any],
+        title: str,
+        new_round: Callable[[], object] = lambda: None,
+    ) -> None:
         """Go through `cycle`, or what its checkpoint leaves of it.
 
         `batch` makes the inputs from random numbers that depend on the seed and the step alone.
         So a run that resumes ends with the same weights as one that was never interrupted.
+        `new_round` is called before each round, and may change the batches by the weights.
         """
         step, spent_s = self._restore(cycle.checkpoint)
         budget_s = 60 * (cycle.minutes or math.inf)
@@ -63,6 +87,8 @@ class Trainer:
         pause_s = 0.2 if sys.stderr.isatty() else 10
         with tqdm(desc=title, total=cycle.steps, initial=step, mininterval=pause_s) as bar:
             while (progress := max(step / cycle.steps, spent_s / budget_s)) < 1:
+                if step % cycle.round_steps == 0:
+                    new_round()
                 self._network.optimizer.learning_rate = cycle.rate(step, progress)
                 rng = np.random.default_rng([self._seed, self.steps + step])
                 loss = float(self._network.train_on_batch(batch(rng)))
@@ -73,7 +99,8 @@ class Trainer:
                 spent_s = now - started
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 bar.update()
-                if now > due or step == cycle.steps or spent_s >= budget_s:
+                paused = now > due and step % cycle.round_steps == 0
+                if paused or step == cycle.steps or spent_s >= budget_s:
                     with atomic(cycle.checkpoint, force=True) as draft:
                         np.savez(draft, [step, spent_s], *(each.numpy() for each in self._state))
                     due = now + max(CHECKPOINT_S, (time.monotonic() - now) / CHECKPOINT_SHARE)

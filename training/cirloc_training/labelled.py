@@ -10,7 +10,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Labels, Measurements, Recording
 from cirloc_shared.site import Point
 from cirloc_training.card import Frame
-from cirloc_training.splits import Rows, Split, fingerprint, split
+from cirloc_training.splits import Rows, Split, split
 
 FLAT_M = 0.3
 """A survey whose height varies by less than this gives a model that assumes z."""
@@ -30,12 +30,7 @@ class Labelled:
     ) -> "Labelled":
         """`validation` is the length in metres of the validation stretches, and their share."""
         length_m, share = validation
-        splits, names = [], [fingerprint(recording) for recording in recordings]
-        for i, recording in enumerate(recordings):
-            if names[i] in names[:i]:
-                raise CirlocError(f"{recording.path} is given twice, or is a copy of another")
-            recording.truth()
-            splits.append(split(recording, holdout, validation_share=share, validation_m=length_m))
+        splits = [split(each, holdout, share, length_m) for each in recordings]
         return cls(recordings, splits)
 
     def rows(self, *parts: str) -> list[Rows]:
@@ -57,14 +52,18 @@ class Labelled:
         """The surveyed area's corners, its height unless that varies, and a frame around it."""
         position = self.positions()
         low, high = position.min(axis=0), position.max(axis=0)
-        if (reach_m := np.abs(position).max()) > MAX_COORDINATE_M:
-            raise CirlocError(
-                f"a position is {reach_m:,.0f} m from the origin, over the limit of "
-                f"{MAX_COORDINATE_M:,}; give positions in metres, in a frame near the site"
-            )
+        require_near_origin(position)
         size_m = max(float(position[:, :2].std(axis=0).max()), 1.0)
         frame = Frame(_point(position.mean(axis=0)), size_m)
         return (_point(low), _point(high)), known_height_m(position), frame
+
+
+def require_near_origin(position: NDArray[np.float64]) -> None:
+    if (reach_m := np.abs(position).max(initial=0)) > MAX_COORDINATE_M:
+        raise CirlocError(
+            f"a position is {reach_m:,.0f} m from the origin, over the limit of "
+            f"{MAX_COORDINATE_M:,}; give positions in metres, in a frame near the site"
+        )
 
 
 def known_height_m(position: NDArray[np.float64]) -> float | None:

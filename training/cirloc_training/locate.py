@@ -28,7 +28,7 @@ class Chain:
     def __init__(self, bundle: Bundle) -> None:
         self.manifest = bundle.manifest
         self.fuse = Fuser(bundle)
-        self._encoders = [Encoder(bundle, name) for name in self.manifest.site.names]
+        self.encoders = [Encoder(bundle, name) for name in self.manifest.site.names]
 
     def __call__(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Fixes:
         """Give each burst's `tag` (0 by default), since the site may know its height."""
@@ -38,7 +38,7 @@ class Chain:
         """What the join would make of the agents' records."""
         tag = np.zeros(len(measurements), np.uint32) if tag is None else tag
         links = []
-        for receiver, encoder in enumerate(self._encoders):
+        for receiver, encoder in enumerate(self.encoders):
             rows = np.flatnonzero(measurements.heard[:, receiver])
             at = rows, receiver
             records, usable = encoder(

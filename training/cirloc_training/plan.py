@@ -1,19 +1,21 @@
 """Decides what a training run will build, before TensorFlow is loaded."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.recording import MOVED_M
+from cirloc_shared.recording import Recording
 from cirloc_shared.site import Site
 from cirloc_training.calibration import calibrate
 from cirloc_training.card import Card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.labelled import Labelled, landmarks
+from cirloc_training.links.site_calibration import unmoved
 from cirloc_training.settings import DEFAULT_LATENTS, Settings, recipe
-from cirloc_training.splits import seen, trained_on
+from cirloc_training.splits import Rows, seen, trained_on
 
 
 def plan(survey: Labelled, settings: Settings, parent: Card | None) -> Card:
@@ -21,9 +23,6 @@ def plan(survey: Labelled, settings: Settings, parent: Card | None) -> Card:
     site = survey.recordings[0].site
     arch, latents = _architecture(settings, parent, site)
     area, height_m, frame = survey.extent()
-    history = dict(parent.manifest.trained_on) if parent else {}
-    for recording, rows in zip(survey.recordings, survey.rows("train", "validation"), strict=True):
-        history |= trained_on(recording, np.union1d(rows, np.flatnonzero(seen(recording, history))))
     calibration = calibrate(survey.recordings, survey.rows("train"))
     places, reach_m = survey.positions()[:, :2], 0.0
     if parent and parent.manifest.area and same_site(parent.manifest.site, site):
@@ -37,20 +36,10 @@ def plan(survey: Labelled, settings: Settings, parent: Card | None) -> Card:
     preparation = recipe(arch, latents).preparation
     manifest = Manifest(site, arch, "none", preparation, calibration, area, height_m)
     encoder = parent.encoder if parent else None
+    rows = survey.rows("train", "validation")
     marks, gap_m = landmarks(places)
-    manifest = replace(manifest, trained_on=history)
+    manifest = replace(manifest, trained_on=history(survey.recordings, rows, parent))
     return Card(manifest, latents, frame, marks, gap_m + reach_m, encoder, seed=settings.seed)
-
-
-def unmoved(before: Site, after: Site) -> list[str]:
-    """The receivers that both sites have, in the same place as far as is known."""
-    places = {receiver.name: receiver.position for receiver in before.receivers}
-    return [
-        each.name
-        for each in after.receivers
-        if each.name in places
-        and np.linalg.norm(np.subtract(each.position or 0, places[each.name] or 0)) <= MOVED_M
-    ]
 
 
 def same_site(before: Site, after: Site) -> bool:
@@ -63,8 +52,13 @@ def _architecture(settings: Settings, parent: Card | None, site: Site) -> tuple[
         if arch in DESIGNS and latents:
             raise CirlocError(f"--latents: {arch} is centralized, and has no latents")
         return arch, 0 if arch in DESIGNS else DEFAULT_LATENTS if latents is None else latents
+    require_tunable(parent, settings, site)
+    return parent.manifest.arch, parent.latents
+
+
+def require_tunable(parent: Card, settings: Settings, site: Site) -> None:
     before, where = parent.manifest, settings.start_from
-    if settings.arch not in (None, before.arch) or latents not in (None, parent.latents):
+    if settings.arch not in (None, before.arch) or settings.latents not in (None, parent.latents):
         raise CirlocError(
             f"{where} has --arch {before.arch} and --latents {parent.latents}, "
             "which fine-tuning cannot change"
@@ -73,8 +67,17 @@ def _architecture(settings: Settings, parent: Card | None, site: Site) -> tuple[
         raise CirlocError(f"{where} is centralized; only distributed models are fine-tuned")
     if differences := before.site.radio.differences(site.radio):
         raise CirlocError(
-            f"the survey is from another radio than {where}: {'; '.join(differences)}"
+            f"the recording is from another radio than {where}: {'; '.join(differences)}"
         )
     if (before.site.positions is None) != (site.positions is None):
-        raise CirlocError(f"either {where} or the survey lacks the receivers' coordinates")
-    return before.arch, parent.latents
+        raise CirlocError(f"either {where} or the recording lacks the receivers' coordinates")
+
+
+def history(
+    recordings: Sequence[Recording], rows: Sequence[Rows], parent: Card | None
+) -> dict[str, str]:
+    """`Manifest.trained_on` for a model that has seen these rows, and all that `parent` has."""
+    entries = dict(parent.manifest.trained_on) if parent else {}
+    for recording, own in zip(recordings, rows, strict=True):
+        entries |= trained_on(recording, np.union1d(own, np.flatnonzero(seen(recording, entries))))
+    return entries

@@ -1,40 +1,19 @@
-"""From labelled recordings to a model folder."""
+"""From recordings to a model folder."""
 
-import logging
-import math
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from importlib.metadata import version
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from cirloc_shared.bundle import sha256
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.files import atomic, check_output
-from cirloc_shared.recording import Recording, write_recording
-from cirloc_training.augmentation import Augmenter
-from cirloc_training.card import CARD, SAMPLE, Card, read_card
-from cirloc_training.centralized.table import DESIGNS
-from cirloc_training.examples import ExampleFile, Examples, Exemplifier
-from cirloc_training.labelled import Labelled, thinned
-from cirloc_training.plan import plan, same_site
-from cirloc_training.settings import Settings, for_tuning, recipe
-from cirloc_training.splits import Rows
-
-if TYPE_CHECKING:
-    from cirloc_training.model import Model
-
-log = logging.getLogger(__name__)
-
-MIN_BURSTS = 20
-XLA_STEPS = 1000  # fewer do not repay the compiling
-SAMPLE_TAPS = 4_000_000
-INT8_WINDOWS = 1024
-LEAST_MAX_RADIUS_M = 10.0
+from cirloc_shared.files import check_output
+from cirloc_shared.recording import Recording
+from cirloc_training.card import CARD, read_card
+from cirloc_training.links.training import train_by_link
+from cirloc_training.model import Model
+from cirloc_training.settings import Settings
+from cirloc_training.site_training import train_for_site
+from cirloc_training.splits import fingerprint
 
 
 def train(
@@ -43,7 +22,7 @@ def train(
     settings: Settings | None = None,
     encoder: Any = None,
     force: bool = False,
-) -> "Model":
+) -> Model:
     """Train a model on the recordings at `paths`, and write it to the folder `out`.
 
     `encoder` replaces the built-in one. It is a function from the shape of a window's features,
@@ -53,124 +32,16 @@ def train(
     settings, out = settings or Settings(), Path(out)
     check_output(out, force, CARD)
     parent = read_card(settings.start_from) if settings.start_from else None
+    if encoder is not None and (parent or settings.latents is not None):
+        raise CirlocError("an encoder of your own sets the latents of a new, distributed model")
     with ExitStack() as stack:
         recordings = [stack.enter_context(Recording(paths[0], settings.site))]
         recordings += [stack.enter_context(Recording(p, recordings[0].site)) for p in paths[1:]]
-        survey = Labelled.of(recordings, settings.holdout, recipe(settings.arch).validation)
-        card = plan(survey, settings, parent)
-        beside = out.resolve()
-        beside.parent.mkdir(parents=True, exist_ok=True)
-        store = stack.enter_context(
-            closing(ExampleFile(Exemplifier(card.manifest).shape, beside.parent))
-        )
-        training = _fill(store, survey, survey.rows("train"), card)
-        validation = _fill(store, survey, survey.rows("validation"), card)
-        if len(training) < MIN_BURSTS or not len(validation):
-            raise CirlocError(
-                f"too few bursts: {len(training)} to train on and {len(validation)} to validate on "
-                f"have a signal at {card.manifest.min_receivers} receivers or more"
-            )
-        model = _build(card, settings, encoder, store[_spaced(training, 512)])
-        key = sha256(repr((version("cirloc"), model.card, settings)).encode())[:8]
-        checkpoints = [beside.with_name(f"{beside.name}.{key}.resume-{i}.npz") for i in (1, 2)]
-        _fit(model, settings, store, validation, checkpoints)
-        with atomic(out, force, CARD) as draft:
-            model.write(draft)
-            most = SAMPLE_TAPS // (len(card.manifest.site.names) * card.manifest.site.radio.taps)
-            sample = survey.chunks(thinned(survey.rows("train", "validation"), max(most, 200)))
-            write_recording(draft / SAMPLE, card.manifest.site, sample)
-    for checkpoint in checkpoints:
-        checkpoint.unlink(missing_ok=True)
-    return model
-
-
-def _fill(store: ExampleFile, survey: Labelled, rows: Sequence[Rows], card: Card) -> Rows:
-    """Add those of `rows` that can be located to `store`, and return their rows there."""
-    start, exemplify = len(store), Exemplifier(card.manifest)
-    for bursts, labels in survey.chunks(rows):
-        examples = exemplify(bursts, labels.position)
-        store.append(examples[examples.heard.sum(axis=1) >= card.manifest.min_receivers])
-    return np.arange(start, len(store))
-
-
-def _spaced(rows: Rows, most: int) -> Rows:
-    return rows[:: math.ceil(len(rows) / most)]
-
-
-def _build(card: Card, settings: Settings, encoder: Any, sample: Examples) -> "Model":
-    for name, heard in zip(card.manifest.site.names, sample.heard.T, strict=True):
-        if not heard.any():
-            log.warning("receiver %r heard next to nothing of the survey; is it dead?", name)
-    # TensorFlow takes seconds to load, so mistakes in the input are found first.
-    from cirloc_training.model import Model  # isort: skip
-    import keras
-
-    from cirloc_training.networks.encoders import describe_trunk
-    from cirloc_training.transfer import inherit
-
-    keras.utils.set_random_seed(settings.seed)
-    if encoder is not None:
-        if settings.start_from or settings.latents is not None or not card.latents:
-            raise CirlocError("an encoder of your own sets the latents of a new, distributed model")
-        keras.backend.clear_session()  # else the layers' names, and so the card, differ each time
-        trunk = encoder(sample.features.shape[2:])
-        latents = trunk(keras.Input(sample.features.shape[2:])).shape[-1]
-        card = replace(card, latents=latents, encoder=describe_trunk(trunk))
-    windows = sample.features[sample.heard] if card.latents else np.empty(0)
-    windows = np.random.default_rng(0).permutation(windows)[:INT8_WINDOWS].astype(np.float32)
-    model = Model.untrained(card, windows)
-    if encoder is not None:
-        model.network.encoders.trunk.set_weights(trunk.get_weights())
-    if settings.start_from:
-        inherit(model, Model.read(settings.start_from), settings.head_only)
-    return model
-
-
-def _fit(
-    model: "Model",
-    settings: Settings,
-    store: ExampleFile,
-    validation: Rows,
-    checkpoints: Sequence[Path],
-) -> None:
-    """Train without `validation`, scale the error radius on it, then train on all of `store`."""
-    from cirloc_training.fit import Cycle, Trainer
-
-    card, started = model.card, time.monotonic()
-    how = recipe(card.manifest.arch, card.latents)
-    if settings.start_from:
-        before = read_card(settings.start_from).manifest.site
-        how = for_tuning(how, len(store), same_site(before, card.manifest.site))
-    steps = settings.steps or how.steps(len(store) - len(validation) * (not how.last_share))
-    # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
-    xla = card.manifest.arch not in DESIGNS and card.encoder is None and steps >= XLA_STEPS
-    trainer = Trainer(model.network, how.weight_decay, card.seed, xla)
-    augment = Augmenter(card, Exemplifier(card.manifest).shape, how.batch)
-
-    def run(title: str, bursts: int, share: int, rate: float, checkpoint: Path) -> None:
-        cycle = Cycle(
-            share, rate, settings.minutes and settings.minutes * share / steps, checkpoint
-        )
-        trainer.run(cycle, lambda rng: augment(store[rng.choice(bursts, how.batch)], rng), title)
-
-    log.info("training %s in %d-D on %s bursts", card.manifest.arch, card.dims, f"{len(store):,}")
-    last = int(steps * how.last_share)
-    run("training", len(store) - len(validation), steps - last, how.learning_rate, checkpoints[0])
-    _scale_radius(model, store[_spaced(validation, 4096)], settings.start_from is not None)
-    if last:
-        run("finishing", len(store), last, 0.4 * how.learning_rate, checkpoints[1])
-    seconds = time.monotonic() - started
-    model.card = replace(model.card, steps=trainer.steps, planned_steps=steps, seconds=seconds)
-
-
-def _scale_radius(model: "Model", validation: Examples, tuning: bool) -> None:
-    position, radius_m = model.estimate(validation)
-    error = np.hypot(*(position - validation.position)[:, :2].T)
-    # The ground between a survey's lines is less familiar than the gaps along them.
-    scale = (1.25 if tuning else 1.1) * float(np.quantile(error / radius_m, 0.94))
-    model.network.radius_scale.assign(scale)
-    most = max(LEAST_MAX_RADIUS_M, 3 * scale * float(np.quantile(radius_m, 0.99)))
-    manifest = replace(
-        model.manifest, max_radius_m=most, accuracy_m={"validation": float(error.mean())}
-    )
-    model.card = replace(model.card, manifest=manifest)
+        names = [fingerprint(recording) for recording in recordings]
+        for index, recording in enumerate(recordings):
+            if names[index] in names[:index]:
+                raise CirlocError(f"{recording.path} is given twice, or is a copy of another")
+        by_link = settings.arch in (None, "default") and recordings[0].site.positions is not None
+        by_link = parent.is_by_link if parent else by_link
+        trainer = train_by_link if by_link else train_for_site
+        return trainer(recordings, out, settings, parent, encoder, force)

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from cirloc_training.model import Model
-from cirloc_training.plan import same_site, unmoved
+from cirloc_training.links.site_calibration import unmoved
+from cirloc_training.plan import same_site
+from cirloc_training.site_model import SiteModel
 
 
-def inherit(model: Model, parent: Model, head_only: bool) -> None:
+def inherit(model: SiteModel, parent: SiteModel, head_only: bool) -> None:
     """Receivers are matched by name. An added or moved one starts from what they have in common.
 
     At another site the head starts afresh. With `head_only`, every receiver that the parent has

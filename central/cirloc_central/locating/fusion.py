@@ -1,19 +1,24 @@
 """The centre's half of the network: bursts in, fixes out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.bundle import HEAD, Bundle, Manifest
+from cirloc_central.locating.link_head import LinkHead, slot_count
+from cirloc_shared.bundle import HEAD, Bundle, Manifest, TestVectors
 from cirloc_shared.columns import LOCATED, TOO_FEW, UNLIKE_SURVEY, Bursts, Fixes
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.litert import Runner
 from cirloc_shared.timebase import TimeBase
 
+Head = Callable[[Bursts, NDArray[np.float64]], Fixes]
+"""From bursts, and each receiver's timing offset in seconds, to fixes."""
+
 
 class NetworkHead:
-    """A trained head.
+    """A head that was trained for one site alone.
 
     In: `range_m` and `heard` [burst, receiver], and any `latents` [burst, receiver, latent], all
     float32 and zero where not heard. Out: `position` [burst, 3] and `radius_m` [burst].
@@ -61,37 +66,58 @@ def refuse_too_few(manifest: Manifest, fixes: Fixes, heard: NDArray[np.bool_]) -
     return fixes
 
 
-class Fuser:
+class DenseHead:
+    """A head with an input for each of the site's receivers: a network, or a solver."""
+
     def __init__(self, bundle: Bundle) -> None:
-        manifest = self.manifest = bundle.manifest
-        if manifest.head == "none":
-            raise CirlocError("a site file holds no model; give a bundle")
-        self._base = TimeBase.of(manifest.site.radio)
-        self._offset_s = manifest.calibration.offsets(manifest.site)
+        self._base = TimeBase.of(bundle.manifest.site.radio)
         self._head: Callable[[Bursts, NDArray[np.float32]], Fixes]
-        if manifest.head == "solver":
+        if bundle.manifest.head == "solver":
             from cirloc_central.solvers.head import SolverHead
 
             self._head = SolverHead(bundle)
         else:
             self._head = NetworkHead(bundle)
+
+    def __call__(self, bursts: Bursts, offset_s: NDArray[np.float64]) -> Fixes:
+        bursts = bursts.dense(len(offset_s))
+        return self._head(bursts, self._base.relative_m(bursts.t_cir, bursts.heard, offset_s))
+
+
+class Fuser:
+    def __init__(self, bundle: Bundle) -> None:
+        manifest = self.manifest = bundle.manifest
+        if manifest.head == "none":
+            raise CirlocError("a site file holds no model; give a bundle")
+        self._offset_s = manifest.calibration.offsets(manifest.site)
+        self._head: Head
+        self._tested: Head
+        if manifest.head == "links":
+            run = Runner(bundle.file(HEAD), HEAD, slot_count(manifest))
+            self._head = LinkHead(manifest, run)
+            plain = replace(manifest.site, tags=(), floor_m=None, ceiling_m=None)
+            self._tested = LinkHead(replace(manifest, site=plain), run)
+        else:
+            self._head = self._tested = DenseHead(bundle)
         if manifest.test.position:
             self._check()
 
     def __call__(self, bursts: Bursts, drift_s: NDArray[np.float64] | float = 0.0) -> Fixes:
         """Locate `bursts`. `drift_s` [receiver] is added to the bundle's timing offsets."""
-        bursts = bursts.dense(len(self._offset_s))  # these heads have an input for each receiver
-        range_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s + drift_s)
-        return refuse_too_few(self.manifest, self._head(bursts, range_m), bursts.heard)
+        fixes = self._head(bursts, self._offset_s + drift_s)
+        return refuse_too_few(self.manifest, fixes, bursts.heard)
+
+    def test_positions(self, test: TestVectors) -> NDArray[np.float32]:
+        """The positions of the test's bursts, whatever heights the site file gives later."""
+        tag = np.zeros(len(test.heard), np.uint32)
+        latents = np.array(test.latents, self.manifest.latent_type)
+        t_cir, heard = np.array(test.t_cir, np.int64), np.array(test.heard)
+        return self._tested(Bursts.from_dense(tag, t_cir, latents, heard), self._offset_s).position
 
     def _check(self) -> None:
         test = self.manifest.test
         try:
-            tag = np.zeros(len(test.heard), np.uint32)
-            latents = np.array(test.latents, self.manifest.latent_type)
-            t_cir, heard = np.array(test.t_cir, np.int64), np.array(test.heard)
-            fixes = self(Bursts.from_dense(tag, t_cir, latents, heard))
-            good = np.allclose(fixes.position, test.position, atol=0.005)
+            good = np.allclose(self.test_positions(test), test.position, atol=0.005)
         except (ValueError, KeyError, IndexError, OverflowError, RuntimeError):
             good = False
         if not good:

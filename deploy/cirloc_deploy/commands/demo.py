@@ -13,8 +13,10 @@ from cirloc_shared.console import EXISTING, Command, json_option
 
 @click.command(cls=Command)
 @click.argument("recording", type=EXISTING, required=False)
-@click.option("--holdout", metavar="2,6", default="long-slices", help="The segments to replay.")
-@click.option("--bundle", type=EXISTING, help="Run this bundle instead of training one.")
+@click.option(
+    "--holdout", metavar="2,6", help="RECORDING's segments to replay.  [default: long-slices]"
+)
+@click.option("--bundle", type=EXISTING, help="Run this bundle instead of making one.")
 @click.option(
     "--seconds",
     type=click.FloatRange(0.1, 3600),
@@ -22,12 +24,17 @@ from cirloc_shared.console import EXISTING, Command, json_option
 )
 @json_option
 def command(
-    recording: Path | None, holdout: str, bundle: Path | None, seconds: float | None, as_json: bool
+    recording: Path | None,
+    holdout: str | None,
+    bundle: Path | None,
+    seconds: float | None,
+    as_json: bool,
 ) -> None:
-    """Run the whole chain on this machine, on RECORDING or on a simulated hall.
+    """Run the whole chain on this machine, on a simulated plant or on a labelled RECORDING.
 
-    It trains briefly, splits, starts the server and an agent for each receiver, replays the
-    held-out bursts over UDP, and prints the error of the positions that arrive.
+    For the plant it makes a bundle with no survey; on RECORDING it trains briefly. It then starts
+    the server and an agent for each receiver, replays bursts that the bundle has not seen over
+    UDP, and prints the error of the positions that arrive.
     """
     from cirloc_deploy.rehearsal.demo import demo
 

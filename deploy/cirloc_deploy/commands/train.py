@@ -24,7 +24,9 @@ from cirloc_shared.console import EXISTING, NEW, Command, force_option
     help="Segments that training never sees, or long-slices, short-slices or random.",
 )
 @click.option("--site", type=EXISTING, help="A site file, in place of the first recording's site.")
-@click.option("--steps", type=int, help="Training steps. By default they suit the survey's size.")
+@click.option(
+    "--steps", type=int, help="Training steps. By default they suit the recordings' size."
+)
 @click.option("--minutes", type=float, help="Shorten the schedule so that it ends in this time.")
 @click.option("--seed", default=0, help="Of the first weights and of the batches.")
 @click.option("--from", "start_from", metavar="MODEL", type=EXISTING, help="Fine-tune this model.")
@@ -33,7 +35,7 @@ from cirloc_shared.console import EXISTING, NEW, Command, force_option
 def command(
     recordings: tuple[Path, ...], out: Path, site: Path | None, force: bool, **options: Any
 ) -> None:
-    """Train a model on labelled recordings of one site.
+    """Train a model on recordings of one site: ordinary traffic, labelled surveys, or both.
 
     After an interruption, the same command goes on where it stopped.
     """
@@ -43,11 +45,22 @@ def command(
 
     settings = Settings(site=read_site(site) if site else None, **options)
     card = train(recordings, out, settings, force=force).card
-    manifest = card.manifest
-    parts = [
-        f"{out}: {manifest.arch}, {card.steps:,} of {card.planned_steps:,} steps",
-        f"mean error {manifest.accuracy_m['validation']:.3f} m on the validation stretches",
-    ]
+    manifest, errors_m = card.manifest, card.manifest.accuracy_m
+    lines = [f"{out}: {manifest.arch}, {card.steps:,} of {card.planned_steps:,} steps"]
+    if not card.steps:
+        earlier = options["start_from"] or "the shipped model"
+        lines = [f"{out}: kept {earlier}, calibrated anew, since these bursts do not improve it"]
+    if "validation" in errors_m:
+        lines.append(
+            f"The survey's own tag has a mean error of {errors_m['validation']:.3f} m on stretches "
+            "that were left out. That does not cover other tags, other heights or other places: "
+            "tags that people wear may err twice as much."
+        )
+    if "traffic" in errors_m:
+        lines.append(
+            f"On traffic that was left out, the error radii suggest a mean error of "
+            f"{errors_m['traffic']:.2f} m. No true position has checked that."
+        )
     if manifest.height_m is not None:
-        parts.append(f"z is assumed to be {manifest.height_m:.2f} m")
-    click.echo("; ".join(parts))
+        lines.append(f"z is assumed to be {manifest.height_m:.2f} m.")
+    click.echo("\n".join(lines))

@@ -1,4 +1,4 @@
-"""The whole chain on one machine: simulate, train, split, and locate live."""
+"""The whole chain on one machine: make a bundle, start a site, and locate tags live."""
 
 import logging
 import tempfile
@@ -15,13 +15,17 @@ from cirloc_deploy.rehearsal.trial import Collector, run_trial
 from cirloc_shared.columns import Fixes
 from cirloc_shared.recording import Recording
 from cirloc_training.evaluation.metrics import score
-from cirloc_training.simulator import Scene, Track, simulate
+from cirloc_training.links.first_day import first_day
+from cirloc_training.simulator import Scene, Track, default_plant, simulate
 from cirloc_training.splits import held_out, split
 
 log = logging.getLogger(__name__)
 
 SCENE = Scene(track=Track(bursts=12_000))
-TRAINING = ("--steps", 3000)
+"""A laboratory's hall, on which the bench trains its bundle."""
+FIRST_DAY_BURSTS, REPLAYED_BURSTS = 1200, 1800  # 10 and 15 seconds of the plant
+DEFAULT_HOLDOUT = "long-slices"
+TRAINING = ("--steps", 800)
 RATE_HZ, ONE_PASS_S = (100, 2000), 15
 DEADLINE_MS = 500
 """A dozen agents, the server and the replay share this machine, so any of them may be held up."""
@@ -54,29 +58,41 @@ def quick_bundle(recording: Path, holdout: str, folder: Path) -> Path:
     return folder / "bundle"
 
 
+def _first_day_bundle(folder: Path) -> Path:
+    log.info("making a bundle from ten seconds of their traffic, with no survey")
+    simulate(default_plant(FIRST_DAY_BURSTS), folder / "first-day.h5", labelled=False)
+    first_day(folder / "first-day.h5", folder / "bundle")
+    return folder / "bundle"
+
+
 def demo(
-    source: Path | None, holdout: str, bundle: Path | None, seconds: float | None, browse: bool
+    source: Path | None,
+    holdout: str | None,
+    bundle: Path | None,
+    seconds: float | None,
+    browse: bool,
 ) -> Result:
     with tempfile.TemporaryDirectory(prefix="cirloc-demo-") as scratch:
         folder = Path(scratch)
-        path = source or folder / "hall.h5"
         if source is None:
-            log.info("simulating a hall")
-            simulate(SCENE, path, 0)
-        if bundle is None:
-            with Recording(path) as recording:
-                split(recording, holdout)  # its mistakes show before anything is trained
-            bundle = quick_bundle(path, holdout, folder)
+            log.info("simulating a plant in which twelve tags roam")
+            simulate(default_plant(REPLAYED_BURSTS), path := folder / "later.h5", seed=1)
+            bundle = bundle or _first_day_bundle(folder)
+        else:
+            with Recording(path := source) as recording:
+                split(recording, holdout or DEFAULT_HOLDOUT)  # its mistakes show before any work
+            bundle = bundle or quick_bundle(path, holdout or DEFAULT_HOLDOUT, folder)
         with LocalSite(bundle, folder) as local, Recording(path, local.site) as recording:
-            rows, truth = held_out(recording, holdout), recording.truth()
+            rows = held_out(recording, holdout or (DEFAULT_HOLDOUT if source else None))
+            truth = recording.truth()
             log.info("starting the server and %d agents", len(local.site.names))
             client = local.start("--map", "0", "--deadline-ms", DEADLINE_MS)
             url = local.servers[0].logged(r"the map is at (\S+)")
-            log.info("replaying %s held-out bursts; the live map is at %s", f"{len(rows):,}", url)
+            log.info("replaying %s new bursts; the live map is at %s", f"{len(rows):,}", url)
             if browse:
                 webbrowser.open(url)
             rate_hz = float(np.clip(len(rows) / ONE_PASS_S, *RATE_HZ))
-            takes = schedule(recording, rows, rate_hz=rate_hz, seconds=seconds)
+            takes = schedule(recording, rows, rate_hz=rate_hz if source else None, seconds=seconds)
             fpgas = Fpgas(local.site, local.targets())
             with closing(fpgas), Collector(client.subscribe()) as collector:
                 outcome = run_trial(local.site, fpgas, takes, collector)

@@ -1,40 +1,31 @@
 """Turns the parts of a network into TFLite models."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
-from numpy.typing import NDArray
 from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.first_path import Floats
 from cirloc_shared.quiet import silenced
-from cirloc_training.model import Model
+
+Part = Callable[[dict[str, Any]], dict[str, Any]]
+Shapes = Mapping[str, tuple[int | None, ...]]
 
 
-def convert_encoder(model: Model, receiver: int, int8: bool) -> tuple[bytes, float, int]:
-    """One receiver's encoder, and the scale and zero point of its latents."""
-
-    def encode(x: dict[str, Any]) -> dict[str, Any]:
-        return {"latents": model.network.encoders.of(receiver, x["features"])}
-
-    shapes = {"features": model.windows.shape[1:]}
-    content = _convert("the encoder", encode, shapes, model.windows if int8 else None)
-    content = _nameless(content)
-    scale, zero_point = Interpreter(model_content=content).get_output_details()[0]["quantization"]
-    return content, float(scale) or 1.0, int(zero_point)
+def convert_encoder(encode: Callable[..., Any], examples: dict[str, Floats], int8: bool) -> bytes:
+    """`encode` gives the latents of inputs such as `examples`, which set the int8 scales."""
+    shapes = {name: values.shape[1:] for name, values in examples.items()}
+    scaled_by = examples if int8 else None
+    return _nameless(_convert("the encoder", lambda x: {"latents": encode(**x)}, shapes, scaled_by))
 
 
-def convert_head(model: Model) -> bytes:
-    receivers, latents = len(model.manifest.site.names), model.card.latents
-    shapes: dict[str, tuple[int, ...]] = {"range_m": (receivers,), "heard": (receivers,)}
-    if latents:
-        shapes["latents"] = (receivers, latents)
-    return _convert("the head", model.network.fuse, shapes, None)
+def convert_head(fuse: Part, shapes: Shapes) -> bytes:
+    """`shapes` are those of its inputs, without the batch."""
+    return _nameless(_convert("the head", fuse, shapes, None))
 
 
 def _nameless(content: bytes) -> bytes:
@@ -47,16 +38,9 @@ def _nameless(content: bytes) -> bytes:
 
 
 def _convert(
-    name: str,
-    function: Callable[[dict[str, Any]], dict[str, Any]],
-    shapes: dict[str, tuple[int, ...]],
-    windows: NDArray[np.float32] | None,
+    name: str, function: Part, shapes: Shapes, examples: dict[str, Floats] | None
 ) -> bytes:
-    """`windows` are the `features` that set the int8 scales; without them all stays float."""
-
-    def examples() -> Iterator[dict[str, Any]]:
-        yield {"features": windows}
-
+    """Without `examples`, all stays float."""
     specs = [tf.TensorSpec((None, *shape), tf.float32, key) for key, shape in shapes.items()]
 
     def traced(body: Callable[..., Any]) -> Any:
@@ -73,9 +57,9 @@ def _convert(
             outputs = live.structured_outputs
             part = traced(lambda *inputs: tf.nest.pack_sequence_as(outputs, frozen(*inputs)))
             converter = tf.lite.TFLiteConverter.from_concrete_functions([part], tf.Module())
-            if windows is not None:
+            if examples is not None:
                 converter.optimizations = [tf.lite.Optimize.DEFAULT]
-                converter.representative_dataset = examples
+                converter.representative_dataset = lambda: [examples]
                 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
                 converter.inference_output_type = tf.int8
             return bytes(converter.convert())

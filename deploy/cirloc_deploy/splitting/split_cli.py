@@ -36,7 +36,8 @@ def main(
     if as_json:
         click.echo(json.dumps(asdict(report)))
         return
-    click.echo(f"mean error on {report.bursts:,} bursts that the model has trained on")
+    what = "error" if report.surveyed else "distance from the whole model's positions,"
+    click.echo(f"mean {what} on {report.bursts:,} bursts that the model has trained on")
     rows = {f"  {name} model": f"{error:.4f} m" for name, error in report.error_m.items()}
     rows |= {
         "each encoder": f"{report.encoder_bytes / 1000:,.0f} kB",

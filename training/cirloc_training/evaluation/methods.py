@@ -19,6 +19,7 @@ from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, le
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
 from cirloc_training.labelled import known_height_m
 from cirloc_training.locate import Chain
+from cirloc_training.model import Model
 from cirloc_training.splits import Rows, trained_on
 
 DISCARD_M = 10.0
@@ -44,8 +45,6 @@ class Method:
 def load(path: Path) -> Method:
     """A bundle or a model folder."""
     if is_model(path):
-        from cirloc_training.model import Model  # only a model needs TensorFlow
-
         model = Model.read(path)
         return _single(str(path), model.manifest, model)
     if not (path / MANIFEST).is_file():

@@ -14,7 +14,7 @@ from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
-from cirloc_shared.preparation import Preparation, Preparer
+from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import Recording, Reference
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 from cirloc_training.calibration import Matrix, calibrate, ranges_m
@@ -91,7 +91,7 @@ def _test_vectors(bundle: Bundle, reference: Reference, receivers: Matrix) -> Te
     t_cir = np.rint(seconds * TimeBase.of(site.radio).rate_hz).astype(np.int64)
     heard, latents = np.ones(t_cir.shape, bool), np.empty((*t_cir.shape, 0), np.int8)
     fixes = Fuser(bundle)(Bursts.from_dense(np.zeros(1, np.uint32), t_cir, latents, heard))
-    shift_taps = Preparer(manifest.preparation, site.radio)(cir).shift_taps
+    shift_taps = manifest.preparation.preparer(site.radio)(cir).shift_taps
     return TestVectors(
         *(part.tolist() for part in (cir, shift_taps, latents, t_cir, heard, fixes.position))
     )

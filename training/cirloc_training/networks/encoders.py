@@ -2,12 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
+from typing import Any
 
 import keras
 from keras import layers, ops
 
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.geometry import Array
+from cirloc_training.card import Card
 from cirloc_training.networks.layers import Convolution, PerReceiver, spread
 
 LATENT_LIMIT = 3.0
@@ -40,8 +43,13 @@ def _flat(x: Array) -> Array:
     return ops.reshape(x, (-1, math.prod(x.shape[1:])))
 
 
-def describe_trunk(trunk: keras.Model) -> str:
-    return json.dumps(keras.saving.serialize_keras_object(trunk))
+def build_trunk(encoder: Any, shape: tuple[int, ...], card: Card) -> tuple[keras.Model, Card]:
+    """A user's encoder for features of `shape`, and `card` with its latents and description."""
+    keras.backend.clear_session()  # else the layers' names, and so the card, differ each time
+    trunk = encoder(shape)
+    description = json.dumps(keras.saving.serialize_keras_object(trunk))
+    latents = user_trunk(description, shape)(keras.Input(shape)).shape[-1]
+    return trunk, replace(card, latents=latents, encoder=description)
 
 
 def user_trunk(description: str, shape: tuple[int, ...]) -> keras.Model:

@@ -1,0 +1,1 @@
+"""The default model: one network for all sites, which each site then teaches further."""

@@ -1,0 +1,66 @@
+"""Whether traffic can teach anything, and whether training has made a model better."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from cirloc_training.links import smoothing
+from cirloc_training.links.fits import CorrectedLinks, Floats, place_shares
+from cirloc_training.links.model import LinkModel
+from cirloc_training.links.observations import Observations
+
+CELL_M = 2.0
+LEAST_COVERED = 0.4
+"""Traffic that covers less of the floor teaches that part's quirks as if they held everywhere."""
+NEAR_SHARE = 0.15
+"""Of the distance between neighbouring receivers: a place so near to a track is covered."""
+PROBES = 4000
+ERROR_OF_RADIUS = 0.4
+"""The mean error over the mean 95% radius, as measured on a ray-traced plant."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """On bursts that training has not learned. Lower is better, and None is not measured."""
+
+    survey_error_m: float | None
+    traffic_misfit: float | None  # the links' mean negative log-likelihood on smoothed tracks
+    traffic_error_m: float | None  # what the radii let one expect
+
+    @classmethod
+    def of(cls, model: LinkModel, validation: Observations, left_out: Observations) -> "Scores":
+        error_m = misfit = expected_m = None
+        if len(validation):
+            miss = model.locate(validation).position - validation.position
+            error_m = float(np.hypot(miss[:, 0], miss[:, 1]).mean())
+        if len(left_out):
+            fixes, tag = model.locate(left_out), left_out.bursts.tag
+            position = smoothing.smooth(tag, left_out.time_s, fixes)
+            receivers = model.manifest.site.positions
+            assert receivers is not None
+            each = CorrectedLinks.of(fixes, receivers).unlikelihood(position)
+            misfit = float(np.average(each, weights=place_shares(tag, position, CELL_M)))
+            located = fixes.radius_m[fixes.located]
+            expected_m = ERROR_OF_RADIUS * float(located.mean()) if len(located) else None
+        return cls(error_m, misfit, expected_m)
+
+    def beat(self, earlier: "Scores") -> bool:
+        pairs = [
+            (self.survey_error_m, earlier.survey_error_m),
+            (self.traffic_misfit, earlier.traffic_misfit),
+        ]
+        return all(new < old for new, old in pairs if new is not None and old is not None)
+
+
+def covered_share(receivers: Floats, position: Floats) -> float:
+    """How much of the floor among [receiver, 3] lies near to one of the [burst, 3] places."""
+    ground, random = receivers[:, :2], np.random.default_rng(0)
+    # Places between a receiver and its neighbours: a box would span the yards between halls too.
+    _, neighbours = KDTree(ground).query(ground, min(12, len(ground)))
+    own = random.integers(len(ground), size=PROBES)
+    other = neighbours[own, random.integers(1, neighbours.shape[1], size=PROBES)]
+    way = ground[other] - ground[own]
+    probes = ground[own] + way * random.uniform(0.1, 0.9, (PROBES, 1))
+    apart_m, _ = KDTree(position[:, :2]).query(probes)
+    return float(np.mean(apart_m < NEAR_SHARE * np.median(np.linalg.norm(way, axis=1))))

@@ -1,0 +1,124 @@
+"""Teaches the default model a site: from its survey, from its traffic, or from both.
+
+Traffic has no labels, so the model makes its own. It locates every burst, smooths each tag's
+track, and learns from that track, which knows more than any single burst. Then it starts over.
+Simulated plants and the model's memory are mixed in, so that it loses nothing that it could do.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from cirloc_central.locating.link_head import slot_count
+from cirloc_shared.calibration import Calibration
+from cirloc_training.fit import Cycle, Trainer, muon
+from cirloc_training.links import smoothing
+from cirloc_training.links.batches import SIMULATED, Examples, Lesson, Source, mixed_batch
+from cirloc_training.links.fits import Floats, near, place_shares
+from cirloc_training.links.memory import Memory
+from cirloc_training.links.model import LinkModel
+from cirloc_training.links.observations import Observations
+from cirloc_training.links.simulated import simulated_examples
+from cirloc_training.simulator import plant_around
+
+BATCH = 128
+SIMULATED_BURSTS, VALIDATION_BURSTS = 24, 8  # of each batch
+ROUND_STEPS = 250
+"""After so many steps, the traffic is labelled afresh."""
+LEARNING_RATE, WEIGHT_DECAY, MAP_DECAY = 2.5e-3, 0.05, 0.05
+XLA_STEPS = 1000  # fewer do not repay the compiling
+STEPS_A_PLANT, MOST_PLANTS, BURSTS_A_PLANT = 200, 30, 500
+CELL_M = 2.0
+
+SURVEY = Lesson(radius=0.0, own_share=0.98, mapped_share=0.7, jitter_m=0.15)
+VALIDATION = Lesson(position=0.0, link=0.0, radius=2.0)
+"""The radius is learned where the errors are those of bursts that have not been learned."""
+TRAFFIC = Lesson(
+    radius=0.0, blur_m2=0.002, own_share=0.98, mapped_share=0.9, teaches_map=False, jitter_m=0.1
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Course:
+    survey: Observations
+    validation: Observations
+    traffic: Observations  # all on tracks
+    memory: Memory | None
+    steps: int
+    minutes: float | None
+    checkpoint: Path
+
+
+def default_steps(surveyed: int, unlabelled: int) -> int:
+    """A larger recording is mostly a denser one, which needs fewer passes."""
+    return min(max(30 * (math.isqrt(surveyed) + math.isqrt(unlabelled)), 500), 12_000)
+
+
+def self_labelled(model: LinkModel, traffic: Observations) -> Observations:
+    """With each burst's place on its tag's smoothed track."""
+    position = smoothing.smooth(traffic.bursts.tag, traffic.time_s, model.locate(traffic))
+    return replace(traffic, position=position.astype(np.float32))
+
+
+def teach(model: LinkModel, course: Course) -> int:
+    """Train `model`, and return the number of steps that it took."""
+    card, manifest = model.card, model.card.manifest
+
+    def source(seen: Observations, lesson: Lesson, calibrated: bool = False) -> Source:
+        own = replace(manifest, calibration=Calibration()) if calibrated else manifest
+        # Where a tag has rested, it must not outweigh the places that it has only passed.
+        chance = np.sqrt(place_shares(seen.bursts.tag, seen.position, CELL_M))
+        examples = Examples.of(seen, own, card.radio)
+        return Source(examples, seen.windows, lesson, chance / chance.sum())
+
+    steady = [(_rehearsal(model, course.steps), SIMULATED_BURSTS)]
+    if len(course.validation):
+        steady.append((source(course.validation, VALIDATION), VALIDATION_BURSTS))
+    traffic = self_labelled(model, course.traffic) if len(course.traffic) else course.traffic
+    kinds = [(course.survey, SURVEY, False)]
+    if course.memory:
+        visited = np.concatenate([course.survey.position, traffic.position])
+        kinds += [(seen, lesson, True) for seen, lesson in _recalled(course.memory, visited)]
+    kinds = [kind for kind in kinds if len(kind[0])]
+    room = BATCH - sum(count for _, count in steady)
+    *counts, traffic_count = _shares(room, [*(seen for seen, _, _ in kinds), course.traffic])
+    steady += [(source(*kind), count) for kind, count in zip(kinds, counts, strict=True)]
+    sources = list(steady)
+
+    def relabel() -> None:
+        if traffic_count:
+            labelled = self_labelled(model, course.traffic)
+            sources[:] = [*steady, (source(labelled, TRAFFIC), traffic_count)]
+
+    # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
+    xla = card.encoder is None and course.steps >= XLA_STEPS
+    trainer = Trainer(model.network, muon(WEIGHT_DECAY, MAP_DECAY), card.seed, xla)
+    round_steps = max(ROUND_STEPS, len(course.traffic) // 80) if traffic_count else 1
+    cycle = Cycle(course.steps, LEARNING_RATE, course.minutes, course.checkpoint, round_steps)
+    trainer.run(cycle, lambda random: mixed_batch(sources, random), "training", relabel)
+    return trainer.steps
+
+
+def _rehearsal(model: LinkModel, steps: int) -> Source:
+    """Simulated plants about the site's receivers, with what a survey lacks, such as wearers."""
+    manifest, count = model.card.manifest, min(MOST_PLANTS, steps // STEPS_A_PLANT + 2)
+    scenes = (plant_around(manifest.site, seed, BURSTS_A_PLANT) for seed in range(count))
+    return Source(*simulated_examples(scenes, slot_count(manifest)), SIMULATED)
+
+
+def _recalled(memory: Memory, visited: Floats) -> list[tuple[Observations, Lesson]]:
+    """The hall may have changed, so where the new recordings go, they alone teach the map."""
+    again, seen = near(memory.seen.position, visited, CELL_M), memory.seen
+    return [
+        (seen[memory.surveyed & again], replace(SURVEY, mapped_share=0.0)),
+        (seen[memory.surveyed & ~again], SURVEY),
+        (seen[~memory.surveyed & ~again], TRAFFIC),
+    ]
+
+
+def _shares(bursts: int, parts: list[Observations]) -> list[int]:
+    """How many of a batch's `bursts` each part gives: by the root of its size, and one at least."""
+    roots = np.sqrt([len(part) for part in parts])
+    return [math.ceil(each) for each in bursts * roots / roots.sum()]
