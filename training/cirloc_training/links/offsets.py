@@ -85,7 +85,7 @@ def fit_offsets(
             for each in equations:
                 each.follow(step_m)
     # What all offsets of one hall share means nothing, so it is taken out of the doubt.
-    certainty += _connected(certainty != 0)
+    certainty += _connected(np.abs(certainty) > 1e-6)
     return Offsets(np.where(unheard, np.nan, offset_m), np.sqrt(np.diag(np.linalg.inv(certainty))))
 
 
