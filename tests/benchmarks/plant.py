@@ -23,6 +23,7 @@ ROWS = {
     "traffic": ("train {data}/traffic.h5", "walks"),
     "survey": ("train {data}/survey.h5", "walks"),
     "part": ("train {data}/survey.h5 --holdout 5-12", "walks"),
+    "other-part": ("train {data}/survey.h5 --holdout 0-7 --from {out}/part-model", "walks"),
     "both": ("train {data}/survey.h5 {data}/traffic.h5", "walks"),
     "later": ("train {data}/later-traffic.h5 --from {out}/both-model", "later-walks"),
 }

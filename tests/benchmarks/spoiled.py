@@ -1,8 +1,6 @@
-"""How a bundle fares on bursts that are unlike its survey.
+"""How a bundle fares when a labelled recording's bursts are spoiled.
 
-    python -m tests.benchmarks.unlike_survey BUNDLE RECORDING HOLDOUT ELSEWHERE
-
-ELSEWHERE is a recording of the same site whose track leaves the surveyed area.
+python -m tests.benchmarks.spoiled BUNDLE RECORDING
 """
 
 import sys
@@ -14,7 +12,6 @@ from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_training.evaluation.metrics import score
 from cirloc_training.locate import Chain
-from cirloc_training.splits import held_out
 
 
 def spoiled(bursts):
@@ -23,7 +20,7 @@ def spoiled(bursts):
     one, cir = order == 0, bursts.cir.astype(np.float32)
     yield "as recorded", bursts
     yield "noise only", replace(bursts, cir=rng.standard_normal(cir.shape, np.float32))
-    for ticks in (-1, 1, 10):
+    for ticks in (-10, -1, 1, 10):
         start = bursts.window_start + ticks * one
         yield f"one receiver {ticks:+} ticks", replace(bursts, window_start=start)
     start = bursts.window_start + rng.integers(-8, 9, one.shape)
@@ -35,24 +32,16 @@ def spoiled(bursts):
     yield "four receivers left", replace(bursts, heard=bursts.heard & (order < 4))
 
 
-def show(name, fixes, truth):
-    metrics = score(fixes, truth)
-    figures = (metrics.located, metrics.mae_m, metrics.radius_coverage, metrics.confident_wrong)
-    print(f"{name:<24}", *(f"{figure or 0:8.4f}" for figure in figures))
-
-
-def main(bundle, path, holdout, elsewhere):
+def main(bundle, path):
     chain = Chain(Bundle.read(bundle))
-    print(f"{'':<24}  located    MAE m   inside    wrong")
+    print("| bursts | located | mean error | within the radius | confidently wrong |")
     with Recording(path, chain.manifest.site) as recording:
-        rows = held_out(recording, holdout)
-        bursts = Measurements.concatenate([chunk for _, chunk in recording.chunks(rows)])
-        for name, each in spoiled(bursts):
-            show(name, chain(each), recording.truth()[rows])
-    with Recording(elsewhere, chain.manifest.site) as recording:
-        (low, high), xy = np.array(chain.manifest.area)[:, :2], recording.truth()[:, :2]
-        rows = np.flatnonzero(((xy < low) | (xy > high)).any(axis=1))
-        show("outside the area", chain.over(recording, rows), recording.truth()[rows])
+        bursts = Measurements.concatenate([chunk for _, chunk in recording.chunks()])
+        truth = recording.truth()
+    for name, each in spoiled(bursts):
+        got = score(chain(each), truth)
+        errors = f"{got.mae_m or 0:.2f} | {got.radius_coverage or 0:.1%}"
+        print(f"| {name} | {got.located:.1%} | {errors} | {got.confident_wrong or 0:.2%} |")
 
 
 if __name__ == "__main__":
