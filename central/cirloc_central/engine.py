@@ -78,8 +78,7 @@ class Engine:
         """Say whether the message was a batch, so that a round may be due."""
         kind = message.WhichOneof("kind") if session.ended is None else None
         if kind == "batch":
-            pipeline = self._pipelines.get(message.batch.encoder_id)
-            session.add(message.batch, pipeline.bundle.manifest if pipeline else None, now_ns)
+            session.add(message.batch, now_ns)
         elif kind == "ping":
             session.answer_ping(message.ping, now_ns)
         elif kind == "health":
@@ -200,8 +199,8 @@ class Engine:
             tracks = Tracks(fixes.position, np.zeros_like(fixes.position), fixes.radius_m)
         else:
             tracks = pipeline.tracker(bursts.tag, fused.start / self._base.rate_hz, fixes)
-        used = np.zeros((len(bursts), len(pipeline.names) + 1), bool)  # the last takes empty slots
-        used[np.arange(len(bursts))[:, None], np.where(bursts.heard, bursts.receiver, -1)] = True
+        used = np.zeros((len(bursts), len(pipeline.names)), bool)
+        used.ravel()[bursts.dense_index(len(pipeline.names))[bursts.heard]] = True
         return Positions(
             bursts.tag,
             fused.ids.when_ns + to_utc_ns,
@@ -212,7 +211,7 @@ class Engine:
             tracks.position,
             tracks.radius_m,
             tracks.velocity,
-            used[:, :-1],
+            used,
             fused.late,
             fused.in_doubt,
         )

@@ -8,7 +8,7 @@ from cirloc_central.joining.timeline import Stamp, Timeline
 from cirloc_central.joining.untimed import UntimedStream
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import schema, wire
-from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.bundle import Bundle
 from cirloc_shared.status import AgentStatus
 
 ANSWER_NS = 5_000_000_000
@@ -64,10 +64,8 @@ class Session:
             self.ended = problem
             self.notify()
 
-    def add(self, batch: pb.Batch, manifest: Manifest | None, now_ns: int) -> None:
-        """`manifest` is that of the batch's encoder, if the server has it."""
-        records = self._unpacker.unpack(batch, 0, manifest)
-        self._assembler.add(self.sender, batch, self._stamp(batch, now_ns), records, now_ns)
+    def add(self, batch: pb.Batch, now_ns: int) -> None:
+        self._assembler.add(self.sender, batch, self._stamp(batch, now_ns), self._unpacker, now_ns)
         self._batch_ns, self._has_backlog = now_ns, batch.has_backlog
         if not batch.backlog:
             self._live_batches += 1

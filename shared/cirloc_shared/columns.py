@@ -79,7 +79,7 @@ class Bursts(Columns):
         heard = np.arange(count.max(initial=1)) < count[:, None]
         link = np.zeros(heard.shape, np.intp)
         link[heard] = np.argsort(burst, kind="stable")
-        return cls._from_slots(tag, link, heard, receiver.astype(np.int16), t_cir, latents)
+        return cls.from_slots(tag, link, heard, receiver.astype(np.int16), t_cir, latents)
 
     @classmethod
     def from_dense(
@@ -95,11 +95,19 @@ class Bursts(Columns):
 
     def dense(self, receivers: int) -> "Bursts":
         """The same bursts with `receivers` slots, in which slot r holds receiver r's link."""
-        slots = np.flatnonzero(self.heard)
-        link = np.full((len(self), receivers), -1)
-        link[slots // self.heard.shape[1], self.receiver.take(slots)] = slots
+        slot = np.full((len(self), receivers), -1)
+        slot.ravel()[self.dense_index(receivers)[self.heard]] = self.heard.ravel().nonzero()[0]
         flat = (c.reshape(self.heard.size, *c.shape[2:]) for c in self._link_columns())
-        return self._from_slots(self.tag, link, link >= 0, *flat)
+        return self.from_slots(self.tag, slot, slot >= 0, *flat)
+
+    def dense_index(self, receivers: int) -> NDArray[np.int64]:
+        """[burst, slot], where each link would stand in a flattened [burst, receiver] array."""
+        return np.add(self.receiver, np.arange(len(self))[:, None] * receivers)
+
+    def links(self) -> NDArray[np.int64]:
+        """[burst], how many each has."""
+        # Several times as fast as a sum along so short an axis.
+        return (self.heard @ np.ones(self.heard.shape[1], np.float32)).astype(np.int64)
 
     def without(self, slots: NDArray[np.bool_]) -> "Bursts":
         """A copy in which `slots` ([burst, slot]) are empty."""
@@ -126,13 +134,15 @@ class Bursts(Columns):
         return self.receiver, self.t_cir, self.latents
 
     @staticmethod
-    def _from_slots(
+    def from_slots(
         tag: NDArray[np.uint32], link: NDArray[np.intp], heard: NDArray[np.bool_], *flat: Any
     ) -> "Bursts":
-        """`link` ([burst, slot]) says which row of the `flat` link columns goes into each slot."""
-        link = np.where(heard, link, -1)  # the row of zeros that is appended here
-        padded = (np.concatenate([c, np.zeros((1, *c.shape[1:]), c.dtype)]) for c in flat)
-        receiver, t_cir, latents = (column.take(link, axis=0) for column in padded)
+        """`flat` is the links' receiver, t_CIR and latents, and `link` each slot's row in them."""
+        if not len(flat[0]):
+            flat = tuple(np.zeros((1, *column.shape[1:]), column.dtype) for column in flat)
+        receiver, t_cir, latents = (column.take(link, axis=0, mode="clip") for column in flat)
+        empty = np.divmod((~heard).ravel().nonzero()[0], heard.shape[1])
+        receiver[empty] = t_cir[empty] = latents[empty] = 0
         return Bursts(tag, receiver, t_cir, latents, heard)
 
 

@@ -115,8 +115,13 @@ def _fault(rng, kind, plan):
 
 
 def _unseen(fault, faults, plan):
-    """An agent that was frozen through a step cannot tell which windows came before it."""
+    """An agent cannot place the windows of a step that it was frozen through, or of two at once."""
     margin = 2 * plan.period
+    steps = [each for each in faults if each.kind in OF_CLOCKS and each is not fault]
+    if fault.kind == "reset" and any(
+        s.start - margin < fault.start < s.end + margin for s in steps
+    ):
+        return True
     return fault.kind in OF_CLOCKS and any(
         each.kind == "agent freeze" and each.start - margin < edge < each.end + margin
         for each in faults

@@ -22,10 +22,11 @@ from cirloc_central.joining.store import OpenBursts, Origin, Store
 from cirloc_central.joining.timeline import SAME_SHIFT_NS, Stamp, Timeline, Trust
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.budget import Budget
-from cirloc_shared.columns import LOCATED, REFUSALS, Bursts, Columns, Fixes, Records
+from cirloc_shared.bundle import Manifest
+from cirloc_shared.columns import LOCATED, REFUSALS, Bursts, Columns, Fixes
 from cirloc_shared.status import Books
 from cirloc_shared.timebase import GATE_S
-from cirloc_shared.wire import LINK_DELAY_NS
+from cirloc_shared.wire import LINK_DELAY_NS, Unpacker
 
 LATE_NS = 1_000_000_000
 """A position is late if it comes so long after its deadline, and after any lasting lag."""
@@ -40,6 +41,8 @@ SHEDDING_NS = 1_000_000_000
 """For so long after that, they are shed at once."""
 BATCH_SPAN_NS = 200_000_000
 """No record is so much older than its batch's watermark."""
+WATERMARK_LAG_S = 0.02
+"""A receiver may have reported bursts up to so far beyond its watermark."""
 MOST_AHEAD_S = 5.0
 """Records that lie further after their own watermark are on a wild clock."""
 
@@ -64,6 +67,7 @@ class Located(NamedTuple):
 class Locator(Protocol):
     """The head of one set of encoders."""
 
+    manifest: Manifest
     names: tuple[str, ...]
     index: dict[str, int]
 
@@ -83,15 +87,16 @@ class Fused(Columns):
     late: NDArray[np.bool_]  # [burst]
 
 
-@dataclass(frozen=True, slots=True)
-class _Work:
+class _Work(NamedTuple):
     """One store, and what goes with it in one round."""
 
+    shard: int
     encoder_id: str
     locator: Locator
     store: Store
     progress: Progress
     rows: NDArray[np.intp]  # of the locator's receivers in `progress`
+    complete: int  # the site time before which no more records are to be expected
     now_ns: int
     deadline_ns: int
 
@@ -121,6 +126,7 @@ class Assembler:
         self._timeline, self._locators, self._memory = timeline, locators, memory
         self._deadline_ns, self._budget = deadline_ns, budget
         self._base, self._gate = timeline.base, timeline.base.ticks(GATE_S)
+        self._most_ahead = timeline.base.ticks(MOST_AHEAD_S)
         self._stores: dict[tuple[int, str], tuple[Store, NDArray[np.intp]]] = {}
         self._receipts: dict[Sender, Receipts] = {}
         self._swept_until: dict[int, int] = {}  # by shard
@@ -140,34 +146,33 @@ class Assembler:
         del self._receipts[sender]
 
     def add(
-        self, sender: Sender, batch: pb.Batch, stamp: Stamp, records: Records, now_ns: int
+        self, sender: Sender, batch: pb.Batch, stamp: Stamp, unpacker: Unpacker, now_ns: int
     ) -> None:
-        """The times of `records` count from the batch's base, and are changed to site time."""
         receiver, progress, live = sender.receiver, self.progress[sender.shard], not batch.backlog
         self._batches += 1
         if batch.silent:
             through = self._timeline.site_time(stamp.when_ns - LINK_DELAY_NS)
         else:
             clock, time, trust = self._timeline.place(receiver, stamp, live, now_ns)
-            through = mark = time if trust == Trust.AGREED else self._credible(time, stamp, live)
-            if stamp.in_doubt:
-                through -= self._base.ticks(LINK_DELAY_NS * 1e-9)
-            if live:
-                progress.report_live(receiver, mark, stamp.when_ns, now_ns)
-            if count := len(records):
+            first = self._base.unwrap_before(batch.base + clock.shift, time)
+            locator = self._locators.get(encoder_id := batch.encoder_id)
+            records = unpacker.unpack(batch, first, locator.manifest if locator else None)
+            if count := len(records.tag):
                 self.received[receiver] += count
-                base = self._base.unwrap_before(batch.base + clock.shift, time)
-                locator = self._locators.get(batch.encoder_id)
-                if locator is None or receiver not in locator.index:
+                if locator is None or (index := locator.index.get(receiver)) is None:
                     self.dropped["retired encoder"] += count
-                elif base - time > self._base.ticks(MOST_AHEAD_S):
+                elif first - time > self._most_ahead:
                     self.dropped["wild clock"] += count
                 else:
-                    np.add(records.t_cir, base, out=records.t_cir)
-                    source = (locator.index[receiver], self._batches, progress.listened_ns, live)
-                    origin = Origin(*source, trust, clock.shift, clock.origin_ns)
-                    store = self._store(sender.shard, batch.encoder_id)
-                    self.dropped["overload"] += store.add(records, base, origin)
+                    arrival = (index, self._batches, progress.listened_ns, live)
+                    origin = Origin(*arrival, trust, clock.shift, clock.origin_ns)
+                    if shed := self._store(sender.shard, encoder_id).add(records, first, origin):
+                        self.dropped["overload"] += shed
+            through = time if trust is Trust.AGREED else self._credible(time, stamp, live)
+            if live:
+                progress.report_live(receiver, through, stamp.when_ns, now_ns)
+            if stamp.in_doubt:
+                through -= self._base.ticks(LINK_DELAY_NS * 1e-9)
         progress.report_through(receiver, None if live and batch.has_backlog else through, now_ns)
         backlog_mark, first_ns = None if live else through or 0, stamp.when_ns - BATCH_SPAN_NS
         self._receipts[sender].add(batch.sequence, self._batches, first_ns, backlog_mark)
@@ -183,33 +188,19 @@ class Assembler:
         for shard, progress in self.progress.items():
             progress.begin_round(now_ns)
             self._swept_until[shard] = progress.complete_until(now_ns)
-        work = [
-            (
-                shard,
-                _Work(
-                    key,
-                    self._locators[key],
-                    store,
-                    self.progress[shard],
-                    rows,
-                    now_ns,
-                    self._deadline_ns,
-                ),
-            )
-            for (shard, key), (store, rows) in self._stores.items()
-        ]
-        published, held = self.published, [each.store.held_links for _, each in work]
-        for _, each in work:
-            if bursts := each.store.take_recent():
-                yield from self._first_try(each, bursts, clock)
-        for (shard, each), before in zip(work, held, strict=True):
+        work = [self._work(shard, encoder_id, now_ns) for shard, encoder_id in self._stores]
+        published, held = self.published, [each.store.held_links for each in work]
+        for each in work:
+            if each.store.recent_links:
+                yield from self._first_try(each, clock)
+        for each, before in zip(work, held, strict=True):
             if each.store.held_links:
                 # As fast as they come in, if the budget allows.
                 spare = (self._budget.items - self.published + published) * LINKS_A_BURST
                 most = max(min(each.store.held_links - before, spare), self._least_sweep)
-                yield from self._last_try(each, shard, most)
+                yield from self._last_try(each, most)
                 yield from self._second_try(each)
-        self._shed_oldest([each for _, each in work], now_ns)
+                self._shed_oldest(each)
         for progress in self.progress.values():
             progress.end_round(clock())
 
@@ -265,24 +256,35 @@ class Assembler:
             self._stores[shard, encoder_id] = Store(self._base), rows
         return self._stores[shard, encoder_id][0]
 
+    def _work(self, shard: int, encoder_id: str, now_ns: int) -> _Work:
+        (store, rows), complete = self._stores[shard, encoder_id], self._swept_until[shard]
+        parts = (self._locators[encoder_id], store, self.progress[shard], rows)
+        return _Work(shard, encoder_id, *parts, complete, now_ns, self._deadline_ns)
+
     def _credible(self, watermark: int, stamp: Stamp, live: bool) -> int:
         """A wild watermark must neither close bursts early nor hold them up for ever."""
         latest = self._timeline.site_time(stamp.when_ns) or 0
         earliest = latest - self._base.ticks(SAME_SHIFT_NS * 1e-9) if live else -FAR
         return max(earliest, min(watermark, latest))
 
-    def _first_try(
-        self, work: _Work, bursts: OpenBursts, clock: Callable[[], int]
-    ) -> Iterator[tuple[str, Fused]]:
-        store, progress, join = work.store, work.progress, bursts.join
-        marks, young = progress.live_marks()[work.rows], self._young(work, bursts)
-        due = ~young | join.complete(marks) | (bursts.arrival_ns < progress.overdue_ns)
+    def _first_try(self, work: _Work, clock: Callable[[], int]) -> Iterator[tuple[str, Fused]]:
+        store, progress, marks = work.store, work.progress, work.progress.live_marks()[work.rows]
+        reached = max(int(marks.min()), progress.complete_until(work.now_ns, only_connected=True))
+        reached += self._base.ticks(WATERMARK_LAG_S)
+        bursts, until = store.take_recent(reached, progress.overdue_ns)
+        if bursts is None:
+            return
+        join, young = bursts.join, self._young(work, bursts)
+        final = join.start < work.complete - self._gate
+        due = final | ~young | join.complete(marks) | (bursts.arrival_ns < progress.overdue_ns)
+        if until < FAR:
+            due &= join.start < until - self._gate
         store.put_recent(bursts.remove(~due))
         if not due.any():
             return
         self._drop_unwanted(work, bursts)
-        timely = young & self._memory.in_order(join.tag, join.start)
-        self._defer(work, bursts, ~timely | self._memory.deferred(bursts.ids, bursts.undecided))
+        timely = young & self._memory.in_order(bursts)
+        self._defer(work, bursts, ~timely | self._memory.deferred(bursts))
         rows = self._in_time_order(bursts, bursts.undecided)
         if len(rows) > self._budget.items:  # the newest go first
             older = bursts.undecided & (join.start < join.start[rows[-self._budget.items]])
@@ -292,7 +294,6 @@ class Assembler:
                 self._shedding_until_ns = work.now_ns + SHEDDING_NS
             self._defer(work, bursts, older)
             rows = rows[bursts.undecided[rows]]
-        final = join.start + self._gate < progress.complete_until(work.now_ns)
         working = np.count_nonzero(marks < FAR) / len(marks)
         if fused := self._fuse(work, bursts, rows, timely, final, working):
             yield work.encoder_id, fused
@@ -304,7 +305,7 @@ class Assembler:
         """While an agent is away, what the others complete in time need not wait for it."""
         store = work.store
         until = work.progress.complete_until(work.now_ns, only_connected=True)
-        if until == FAR or until <= work.progress.complete_until(work.now_ns):
+        if until == FAR or until <= work.complete:
             return
         since = max(store.retried_until, until - self._base.ticks(LATE_NS * 1e-9))
         bursts, until = store.take_held(since, until, SWEEP_LINKS)
@@ -319,11 +320,10 @@ class Assembler:
                 yield work.encoder_id, fused
             store.hold(bursts.remove(bursts.undecided))
 
-    def _last_try(self, work: _Work, shard: int, most: int) -> Iterator[tuple[str, Fused]]:
-        complete = work.progress.complete_until(work.now_ns)
-        bursts, until = work.store.take_held(-FAR, complete, most)
-        self._swept_until[shard] = min(self._swept_until[shard], until)
-        self.unfinished |= until < complete
+    def _last_try(self, work: _Work, most: int) -> Iterator[tuple[str, Fused]]:
+        bursts, until = work.store.take_held(-FAR, work.complete, most)
+        self._swept_until[work.shard] = min(self._swept_until[work.shard], until)
+        self.unfinished |= until < work.complete
         if bursts:
             whole = bursts.join.start + self._gate < until
             work.store.hold(bursts.remove(~whole))
@@ -336,18 +336,16 @@ class Assembler:
     def _least_sweep(self) -> int:
         return min(SWEEP_LINKS, self._budget.items * LINKS_A_BURST)
 
-    def _shed_oldest(self, work: list[_Work], now_ns: int) -> None:
+    def _shed_oldest(self, work: _Work) -> None:
         """Held bursts go when they could be fused but for lack of time, or fill the memory."""
-        most_owed = MOST_OWED_ROUNDS * self._budget.items * LINKS_A_BURST
-        for each in work:
-            if each.store.held_links > most_owed:
-                owed = each.store.held_before(each.progress.complete_until(now_ns))
-                while owed > most_owed:
-                    self.dropped["overload"] += (links := each.store.shed_oldest())
-                    owed, self._shedding_until_ns = owed - links, now_ns + SHEDDING_NS
-        while sum(each.store.held_bytes for each in work) > MAX_HELD_BYTES:
-            fullest = max((each.store for each in work), key=lambda store: store.held_bytes)
-            self.dropped["overload"] += fullest.shed_oldest()
+        store, most_owed = work.store, MOST_OWED_ROUNDS * self._budget.items * LINKS_A_BURST
+        owed = store.held_before(work.complete) if store.held_links > most_owed else 0
+        while owed > most_owed:
+            self.dropped["overload"] += (links := store.shed_oldest())
+            owed, self._shedding_until_ns = owed - links, work.now_ns + SHEDDING_NS
+        stores = [each for each, _ in self._stores.values()]
+        while sum(each.held_bytes for each in stores) > MAX_HELD_BYTES:
+            self.dropped["overload"] += max(stores, key=lambda each: each.held_bytes).shed_oldest()
 
     def _young(self, work: _Work, bursts: OpenBursts) -> NDArray[np.bool_]:
         """Bursts from before this server had the shard may have been published by another."""
@@ -357,12 +355,12 @@ class Assembler:
 
     def _timely(self, work: _Work, bursts: OpenBursts) -> NDArray[np.bool_]:
         """Which bursts would be published as live."""
-        return self._young(work, bursts) & self._memory.in_order(bursts.join.tag, bursts.join.start)
+        return self._young(work, bursts) & self._memory.in_order(bursts)
 
     @staticmethod
     def _in_time_order(bursts: OpenBursts, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
-        rows = np.flatnonzero(chosen)
-        return rows[np.argsort(bursts.join.start[rows])]
+        rows = chosen.nonzero()[0]
+        return rows[bursts.join.start[rows].argsort()]
 
     def _fuse(
         self,
@@ -396,21 +394,22 @@ class Assembler:
         self._fused += fused
         self.published += len(rows)
         ids, start, late = bursts.ids[rows], bursts.join.start[rows], ~timely[rows]
-        self._memory.note_fused(ids, start, late)
-        return Fused(used, fixes, start, ids, bursts.in_doubt[rows], late)
+        in_doubt = bursts.in_doubt[rows]
+        self._memory.note_fused(ids, start, late, bool(in_doubt.any()))
+        return Fused(used, fixes, start, ids, in_doubt, late)
 
     def _defer(self, work: _Work, bursts: OpenBursts, chosen: NDArray[np.bool_]) -> None:
         chosen = chosen & bursts.undecided
         if chosen.any():
             could_be_live = bursts.ids.when_ns >= work.live_since_ns - LATE_NS
-            self._memory.note_deferred(bursts.ids[chosen & could_be_live])
+            self._memory.note_deferred(bursts, chosen & could_be_live)
             work.store.hold(bursts.remove(chosen))
 
     def _drop_unwanted(self, work: _Work, bursts: OpenBursts) -> None:
         """Drop what has been, or may have been, dealt with before."""
-        for reason, chosen in self._memory.repeats(bursts.ids, bursts.undecided):
+        for reason, chosen in self._memory.repeats(bursts):
             self._drop(reason, bursts, chosen)
-        if work.store.shed.reaches(int(bursts.join.start.min()) - self._gate):
+        if work.store.shed.end + self._gate >= bursts.earliest:
             self._drop("overload", bursts, work.store.shed.near(bursts.join.start, self._gate))
         if bursts.in_doubt.any():
             overruled = self._timeline.overruled(bursts.ids.counter, bursts.ids.when_ns)

@@ -39,9 +39,6 @@ class BurstLog:
         self._filled = BLOCK  # rows of the last block
         self._lowest = self._highest = np.empty(0, np.int64)  # [block], counters
 
-    def __bool__(self) -> bool:
-        return bool(self._blocks)
-
     def add(self, ids: BurstIds) -> None:
         if not len(ids):
             return

@@ -1,27 +1,28 @@
 """The store of open bursts, in which live records and backlog meet."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.burst_log import BurstIds
-from cirloc_central.joining.join import FAR, Join
+from cirloc_central.joining.join import FAR, Join, stable_order
 from cirloc_central.joining.spans import Spans
 from cirloc_central.joining.timeline import Trust
-from cirloc_shared.columns import Columns, Records
+from cirloc_shared.columns import Records
 from cirloc_shared.timebase import GATE_S, TimeBase
 
 BUCKET_BITS = 30
 """Held links are filed by site time, in buckets of 17 to 34 ms."""
 MOST_RECENT = 600_000
 """Links: a second of twelve receivers at the full rate. What is newer is shed as it arrives."""
-LINK_BYTES = 12 + 8 * 7
+LINK_BYTES = 4 + 8 + 8
 """Without its latents."""
-PART_BYTES = 1500
+PART_BYTES = 1000
 """What the arrays of one `Links` take beside their contents."""
 
 
@@ -38,39 +39,70 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Links(Columns):
+class Links:
     records: Records  # with t_CIR in site time
-    origins: NDArray[np.int64]  # [link, field of Origin]
+    source: NDArray[np.int64]  # [link], a row of `origins`
+    origins: NDArray[np.int64]  # [batch, field of Origin]; every row has a link
+
+    def __len__(self) -> int:
+        return len(self.source)
 
     def origin(self, field: str) -> NDArray[np.int64]:
+        """[batch]"""
         return self.origins[:, Origin._fields.index(field)]
+
+    def take(self, rows: NDArray[np.int64]) -> "Links":
+        source = self.source[rows]
+        needed = np.bincount(source, minlength=len(self.origins)) > 0
+        return Links(self.records[rows], (needed.cumsum() - 1)[source], self.origins[needed])
+
+    def by_batch(self) -> Iterator[tuple[int, int]]:
+        """Each batch's number, and how many of these links are its."""
+        return zip(self.origin("batch").tolist(), np.bincount(self.source).tolist(), strict=True)
+
+    @classmethod
+    def concatenate(cls, parts: list["Links"]) -> "Links":
+        if len(parts) == 1:
+            return parts[0]
+        firsts = accumulate((len(part.origins) for part in parts), initial=0)
+        return cls(
+            Records.concatenate([part.records for part in parts]),
+            np.concatenate([p.source + first for p, first in zip(parts, firsts, strict=False)]),
+            np.concatenate([part.origins for part in parts]),
+        )
+
+
+class _Batch(NamedTuple):
+    records: Records
+    origin: Origin
+    first: int  # none of its records is earlier
 
 
 class OpenBursts:
     """Links taken from the store, as bursts. Each must be closed or put back, exactly once."""
 
     def __init__(self, links: Links, base: TimeBase) -> None:
-        self._links, shift = links, links.origin("shift")
-        key = None
-        if shift.min() != shift.max():  # two clocks' times may meet by chance, and must not join
-            clock = np.unique(shift, return_inverse=True)[1]
-            key = np.unique(clock << 32 | links.records.tag, return_inverse=True)[1].astype(
-                np.uint32
-            )
-        receiver = links.origin("receiver").astype(np.int16)
+        self._links, source, shift, key = links, links.source, links.origin("shift"), None
+        if len(set(shift.tolist())) > 1:  # two clocks' times may meet by chance, and must not join
+            clock = np.unique(shift, return_inverse=True)[1][source]
+            pairs = clock << 32 | links.records.tag
+            key = np.unique(pairs, return_inverse=True)[1].astype(np.uint32)
+        receiver = links.origin("receiver").astype(np.int16)[source]
         join = self.join = Join(links.records, receiver, base.ticks(GATE_S), key)
-        # All of these are [burst].
-        self.undecided = np.ones(len(join), bool)
-        self.arrival_ns = join.least(links.origin("arrival_ns"))
-        self.has_backlog = join.least(links.origin("live")) == 0
-        trust, best = np.divmod(
-            join.least(links.origin("trust") * len(links) + np.arange(len(links))), len(links)
-        )
-        self.in_doubt = trust >= Trust.OUTVOTED
-        when_ns = links.origin("origin_ns")[best] + (join.start * (1e9 / base.rate_hz)).astype(
-            np.int64
-        )
+        # From here on, all is [burst]. Recent links' rows are about in the order of arrival.
+        first = best = join.least(source)
+        self.undecided, self.has_backlog = np.ones(len(join), bool), np.zeros(len(join), bool)
+        self.arrival_ns, trust = links.origin("arrival_ns")[first], links.origin("trust")
+        if 0 in links.origin("live").tolist():
+            self.has_backlog = join.least(links.origin("live")[source]) == 0
+        self.in_doubt = np.zeros(len(join), bool)
+        if any(trust.tolist()):
+            best = join.least(trust[source] * len(trust) + source) % len(trust)
+            self.in_doubt = trust[best] >= Trust.OUTVOTED.value
+        since_origin_ns = (join.start * (1e9 / base.rate_hz)).astype(np.int64)
+        when_ns = links.origin("origin_ns")[best] + since_origin_ns
         self.ids = BurstIds(join.tag, (join.start - shift[best]) & base.mask, when_ns)
+        self.earliest = int(join.start.min())
 
     def close(self, chosen: NDArray[np.bool_]) -> int:
         """Be done with those `chosen` bursts that are undecided, and give their number of links."""
@@ -84,8 +116,7 @@ class OpenBursts:
         if not chosen.any():
             return None
         self.undecided &= ~chosen
-        rows = self.join.links(chosen)
-        return Links(self._links.records[rows], self._links.origins.take(rows, axis=0))
+        return self._links.take(self.join.links(chosen))
 
 
 class Store:
@@ -102,32 +133,46 @@ class Store:
         self.retried_until = -FAR  # kept for the assembler
         self._base, self._gate = base, base.ticks(GATE_S)
         self._recent: list[Links] = []
-        self._added: list[tuple[Records, Origin]] = []
+        self._added: list[_Batch] = []
         self._buckets = defaultdict[int, list[Links]](list)
         self._earliest = FAR  # no held link is earlier
         self._held_batches = Counter[int]()  # links, by batch
 
     def add(self, records: Records, first: int, origin: Origin) -> int:
         """Give the number of records that are shed instead. None is earlier than `first`."""
-        count = len(records)
+        count = kept = len(records.tag)
         if self.recent_links > MOST_RECENT and (last := int(records.t_cir.max())) > self._newest:
             self.shed.add(self._newest, last)
-        if self.shed.reaches(first):
-            records = records[~self.shed.near(records.t_cir, 0)]
-        if len(records):
-            self._added.append((records, origin))
-            self.recent_links += len(records)
+        if self.shed.end >= first:
+            kept = len(records := records[~self.shed.near(records.t_cir, 0)])
+        if kept:
+            self._added.append(_Batch(records, origin, first))
+            self.recent_links += kept
             self._newest = max(self._newest, first)
-        return count - len(records)
+        return count - kept
 
-    def take_recent(self) -> OpenBursts | None:
-        if self._added:
-            parts, origins = zip(*self._added, strict=True)
-            rows = np.array(origins, np.int64).repeat([len(part) for part in parts], axis=0)
-            self._recent.append(Links(Records.concatenate(parts), rows))
-            self._added = []
-        recent, self._recent, self.recent_links = self._recent, [], 0
-        return self._open(recent)
+    def take_recent(self, until: int, overdue_ns: int) -> tuple[OpenBursts | None, int]:
+        """The recent bursts, and a site time: those that end before it are whole.
+
+        Unless something is overdue, batches that begin after `until` stay. Otherwise the links of
+        the quick streams would be sorted over and over while a slow one catches up.
+        """
+        arrivals = [links.origin("arrival_ns").min() for links in self._recent]
+        if (
+            min(arrivals + [each.origin.arrival_ns for each in self._added[:1]] + [FAR])
+            < overdue_ns
+        ):
+            until = FAR
+        taken = [each for each in self._added if each.first <= until]
+        self._added = [each for each in self._added if each.first > until]
+        parts, self._recent = self._recent, []
+        if taken:
+            records, origins, _ = zip(*taken, strict=True)
+            table = np.fromiter(chain(*origins), np.int64).reshape(len(origins), -1)
+            source = np.arange(len(records)).repeat([len(each.tag) for each in records])
+            parts.append(Links(Records.concatenate(records), source, table))
+        self.recent_links -= sum(map(len, parts))
+        return self._open(parts), min((each.first for each in self._added), default=FAR)
 
     def put_recent(self, links: Links | None) -> None:
         if links:
@@ -137,16 +182,16 @@ class Store:
     def hold(self, links: Links | None) -> None:
         if not links:
             return
-        links = links[np.argsort(links.records.t_cir)]
         bucket = links.records.t_cir >> BUCKET_BITS
-        edges = [0, *(np.flatnonzero(np.diff(bucket)) + 1).tolist(), len(links)]
+        order = stable_order(bucket - bucket.min())
+        edges = [0, *(np.flatnonzero(np.diff(bucket[order])) + 1).tolist(), len(links)]
         for start, end in pairwise(edges):
-            # By index, which copies: a slice would keep the whole array alive.
-            part = links if len(edges) == 2 else links[np.arange(start, end)]
-            self._buckets[int(bucket[start])].append(part)
+            part = links if len(edges) == 2 else links.take(order[start:end])
+            self._buckets[int(bucket[order[start]])].append(part)
             self.held_bytes += _bytes(part)
-        self._earliest = min(self._earliest, int(links.records.t_cir[0]))
-        self._held_batches.update(_by_batch([links]))
+        self._earliest = min(self._earliest, int(links.records.t_cir.min()))
+        for batch, count in links.by_batch():
+            self._held_batches[batch] += count
         self.held_links += len(links)
 
     def take_held(self, since: int, until: int, most: int) -> tuple[OpenBursts | None, int]:
@@ -179,7 +224,7 @@ class Store:
 
     def oldest_recent_batch(self) -> int:
         oldest = [int(links.origin("batch").min()) for links in self._recent]
-        return min([FAR, *oldest, *(origin.batch for _, origin in self._added[:1])])
+        return min([FAR, *oldest, *(each.origin.batch for each in self._added[:1])])
 
     def holds_batch(self, batch: int) -> bool:
         return batch in self._held_batches
@@ -188,7 +233,7 @@ class Store:
         parts = self._buckets.pop(bucket)
         self.held_links -= sum(map(len, parts))
         self.held_bytes -= sum(map(_bytes, parts))
-        for batch, links in _by_batch(parts).items():
+        for batch, links in (pair for part in parts for pair in part.by_batch()):
             self._held_batches[batch] -= links
             if not self._held_batches[batch]:
                 del self._held_batches[batch]
@@ -203,9 +248,5 @@ class Store:
 
 
 def _bytes(links: Links) -> int:
-    return len(links) * LINK_BYTES + links.records.latents.nbytes + PART_BYTES
-
-
-def _by_batch(parts: list[Links]) -> dict[int, int]:
-    batch, count = np.unique(np.concatenate([p.origin("batch") for p in parts]), return_counts=True)
-    return dict(zip(batch.tolist(), count.tolist(), strict=True))
+    arrays = links.records.latents.nbytes + links.origins.nbytes
+    return len(links) * LINK_BYTES + arrays + PART_BYTES

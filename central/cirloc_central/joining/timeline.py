@@ -39,7 +39,7 @@ class Trust(IntEnum):
     """How far a batch's time can be believed. A burst takes its time from its best link."""
 
     AGREED = 0  # its agent is sure of it, and it is on the site's clock
-    EARLIER = 1  # its agent is sure of it, and it is from a backlog, when the clock was another
+    UNOPPOSED = 1  # its agent is sure of it, and the site's clock of that time is not known
     OUTVOTED = 2  # its agent is sure of it, but most receivers disagree
     UNSURE = 3
 
@@ -72,7 +72,7 @@ class Timeline:
         self._per_ns = base.rate_hz * 1e-9
         self._clocks: list[Clock] = []
         self._site: Clock | None = None  # that of the median receiver
-        self._site_since_ns = 0
+        self._site_since_ns = self._confirmed_ns = 0  # the first and the last vote for it
         self._latest: dict[str, tuple[Clock, Stamp]] = {}  # of each receiver's live batches
         self._elected_ns = 0
 
@@ -90,7 +90,8 @@ class Timeline:
             return Placed(clock, time, Trust.UNSURE)
         if clock is self._site or abs(self._off_site_ns(clock)) <= AGREE_NS:
             return Placed(clock, time, Trust.AGREED)
-        return Placed(clock, time, Trust.OUTVOTED if live else Trust.EARLIER)
+        outvoted = live and self._site_since_ns <= stamp.when_ns < self._confirmed_ns + RECENT_NS
+        return Placed(clock, time, Trust.OUTVOTED if outvoted else Trust.UNOPPOSED)
 
     def site_time(self, when_ns: int) -> int | None:
         """None until a receiver has been heard."""
@@ -169,7 +170,7 @@ class Timeline:
             clock, stamp = voters[(len(voters) - 1) // 2]
             if abs(self._off_site_ns(clock)) > AGREE_NS:
                 self._site_since_ns = stamp.when_ns
-            self._site = clock
+            self._site, self._confirmed_ns = clock, stamp.when_ns
 
     def _expected(self, clock: Clock, when_ns: int) -> int:
         return round((when_ns - clock.origin_ns) * self._per_ns)

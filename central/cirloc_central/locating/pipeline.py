@@ -25,6 +25,7 @@ class Pipeline:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, manifest = bundle, bundle.manifest
+        self.manifest = manifest
         self.names = manifest.site.names
         self.index = {name: index for index, name in enumerate(self.names)}
         self.drift, self.tracker = Drift(manifest), Tracker(manifest)
@@ -35,7 +36,7 @@ class Pipeline:
     def locate(self, bursts: Bursts, working: float | None) -> Located:
         """`working` is the share of the receivers that keep up; None after a burst's first try."""
         reason = np.full(len(bursts), LOCATED if self._fuser else NO_MODEL, np.uint8)
-        reference = (bursts.tag[:, None] == self.drift.tags).any(axis=1)
+        reference = (self.drift.tags[:, None] == bursts.tag).any(axis=0)
         reason[reference] = REFERENCE_TAG
         if working is not None:
             self._heard += np.bincount(bursts.receiver[bursts.heard], minlength=len(self.names))
@@ -44,9 +45,9 @@ class Pipeline:
                 self.drift.observe(bursts[reference])
         if self._fuser is None:
             return Located(reason, bursts[:0], None)
-        if self.drift.left_out.any():
+        if left_out := np.count_nonzero(self.drift.left_out):
             bursts = bursts.without(self.drift.left_out[bursts.receiver])
-        few = bursts.heard.sum(axis=1) < self.bundle.manifest.min_receivers
+        few = bursts.links() < self.manifest.min_receivers
         reason[few & ~reference] = TOO_FEW
         tag, rows, fixes = bursts.tag, np.flatnonzero(reason == LOCATED), None
         bursts = bursts if len(rows) == len(bursts) else bursts[rows]
@@ -60,7 +61,7 @@ class Pipeline:
         if fixes is None or not len(bursts):
             return Located(reason, bursts, None)
         self._unlocated.note_located(bursts.tag)
-        if working is not None and working - self.drift.left_out.mean() >= MOSTLY_WORKING:
+        if working is not None and working - left_out / len(self.names) >= MOSTLY_WORKING:
             self._misfit.observe(bursts.tag, fixes)
         return Located(reason, bursts, fixes)
 

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 LEAST_GAP_S = 0.002
 """Between rounds of fusion. A round costs as much as some 50 bursts, however few it has."""
+BUSY_GAP_S, BUSY_POSITIONS = 0.011, 100
+"""After a round with so many positions, the processor counts for more than 3 ms of latency."""
 MOST_WAIT_S = 0.010
 ACK_S, MONITOR_S = 0.2, 0.5
 
@@ -96,6 +98,7 @@ class Server:
 
     def _round(self) -> None:
         engine, started_s, self._timer = self._engine, self._loop.time(), None
+        published = engine.assembler.published
         for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
             for output in self.outputs:
@@ -103,7 +106,9 @@ class Server:
         self._awaited = engine.assembler.awaited()
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
         now_s = self._loop.time()
-        self._earliest_s = max(started_s + LEAST_GAP_S, now_s + (now_s - started_s) / 2)
+        busy = engine.assembler.published - published >= BUSY_POSITIONS
+        gap_s = BUSY_GAP_S if busy and not engine.assembler.catching_up else LEAST_GAP_S
+        self._earliest_s = max(started_s + gap_s, now_s + (now_s - started_s) / 2)
         if engine.assembler.unfinished:
             self._schedule(now_s)
         elif engine.assembler.waiting or engine.assembler.catching_up:
