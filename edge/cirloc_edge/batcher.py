@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.outbox import Batch
@@ -48,7 +49,9 @@ class Batcher:
         windows, self._spoke_ns = reading.windows, now_ns
         ticks = int(windows.window_start[-1]) if reading.watermark is None else reading.watermark
         watermark = (ticks << self._base.shift) & self._base.mask
+        before = self._epochs.known()
         epoch = self._epochs.observe(watermark, since_ns, now_ns)
+        others = self._other_epochs(before, epoch, now_ns - since_ns)
         results, most = [], max(1, self._budget.items // len(self._changeovers))
         with self._budget.spent_on(min(len(windows), self._budget.items)):
             for shard, changeover in enumerate(self._changeovers):
@@ -65,7 +68,9 @@ class Batcher:
                     if unusable := len(records) - int(np.count_nonzero(usable)):
                         result.dropped["no signal"] += unusable
                         records = records[usable]
-                    result.batches += self._cut(encoder.id, records, epoch, since_ns, now_ns)
+                    result.batches += self._cut(
+                        encoder.id, records, epoch, others, since_ns, now_ns
+                    )
                 self._finish(result.batches, changeover.current.id, epoch)
         return results
 
@@ -86,30 +91,44 @@ class Batcher:
         mine = windows.tag % len(self._changeovers) == shard
         return windows[mine | np.isin(windows.tag, reference)]
 
+    def _other_epochs(self, before: list[Epoch], epoch: Epoch, pause_ns: int) -> list[Epoch]:
+        """Some records may be from before a step, or the watermark alone may have gone wild."""
+        continued = bool(before) and before[-1].number == epoch.number
+        # After a long pause, too many would seem to fit an epoch that has ended.
+        if continued and (epoch is self._epochs.trusted or pause_ns > wire.LINK_DELAY_NS):
+            return []
+        return [each for each in before if each.number != epoch.number]
+
     def _cut(
-        self, encoder_id: str, records: Records, epoch: Epoch, since_ns: int, now_ns: int
+        self,
+        encoder_id: str,
+        records: Records,
+        epoch: Epoch,
+        others: list[Epoch],
+        since_ns: int,
+        now_ns: int,
     ) -> Iterator[Batch]:
         """Batches whose watermarks promise no more than their own records show."""
-        parts, trusted = [], self._epochs.trusted
-        # Some records may be from before a step, or the watermark alone may have gone wild.
-        # After a long pause, though, too many would seem to fit an epoch that has ended.
-        paused = now_ns - since_ns > wire.LINK_DELAY_NS and epoch.began_ns < now_ns
-        if trusted and epoch is not trusted and not paused:
-            for other in (trusted, *self._epochs.unsettled[:-1]):
-                first, last = other.clock.at(since_ns - STEP_NS), other.clock.at(now_ns + STEP_NS)
-                ticks = self._base.unwrap_before(records.t_cir, last)
-                fits = (first <= ticks) & (ticks <= last)
-                parts.append((other, records[fits]))
-                records = records[~fits]
-        parts.append((epoch, records))
-        for own, part in parts:
+
+        def came_in(candidate: Epoch) -> NDArray[np.bool_]:
+            first, last = (candidate.clock.at(ns) for ns in (since_ns - STEP_NS, now_ns + STEP_NS))
+            ticks = self._base.unwrap_before(records.t_cir, last)
+            return (first <= ticks) & (ticks <= last)
+
+        parts, trusted = [], epoch is self._epochs.trusted
+        for other in others:
+            theirs = came_in(other) & ~(trusted & came_in(epoch))
+            parts.append((other, records[theirs]))
+            records = records[~theirs]
+        for own, part in (*parts, (epoch, records)):
             if len(part):
                 t_cir = self._base.unwrap_before(part.t_cir, own.clock.at(now_ns))
-                last = int(t_cir.max())
-                last = min(last, own.clock.ticks) if own is epoch else last
+                last = min(int(t_cir.max()), own.clock.ticks) if own is epoch else int(t_cir.max())
+                in_doubt = not (trusted and own is epoch)
                 for piece, mark in wire.cut(Records(part.tag, t_cir, part.latents), last):
-                    when_ns = own.clock.when_ns(mark)
-                    yield Batch(encoder_id, piece, mark, when_ns, own.number, epoch is not trusted)
+                    yield Batch(
+                        encoder_id, piece, mark, own.clock.when_ns(mark), own.number, in_doubt
+                    )
 
     def _finish(self, batches: list[Batch], encoder_id: str, epoch: Epoch) -> None:
         """Only the last batch of a reading may carry the reading's watermark."""

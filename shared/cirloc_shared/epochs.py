@@ -38,7 +38,11 @@ class Epochs:
         self.trusted = Epoch(0, trusted.host_ns, trusted) if trusted else None
         self._base, self._patience_ns, self._count = base, patience_ns, 0
         self._late_since_ns: int | None = None
-        self.unsettled: list[Epoch] = []  # since the trusted one was last seen; the latest last
+        self._unsettled: list[Epoch] = []  # since the trusted one was last seen; the latest last
+
+    def known(self) -> list[Epoch]:
+        """The trusted epoch and any since, in the order in which they were last seen."""
+        return [self.trusted, *self._unsettled] if self.trusted else []
 
     def observe(self, watermark: int, since_ns: int, now_ns: int) -> Epoch:
         """The epoch of a watermark that came between two readings of the host's clock.
@@ -47,7 +51,7 @@ class Epochs:
         """
         late_since_ns = now_ns if self._late_since_ns is None else self._late_since_ns
         since_ns = now_ns if now_ns - late_since_ns > self._patience_ns else since_ns
-        epoch = self._known(watermark, since_ns, now_ns)
+        epoch = self._fitting(watermark, since_ns, now_ns)
         if epoch is None:
             self._count += 1
             epoch = Epoch(self._count, now_ns, RadioClock(self._base, watermark, now_ns))
@@ -55,23 +59,19 @@ class Epochs:
         self._late_since_ns = None if prompt else late_since_ns
         settled = prompt and now_ns - epoch.began_ns >= SETTLE_NS
         if settled or self.trusted is None or epoch.number == self.trusted.number:
-            self.trusted, self.unsettled = epoch, []
+            self.trusted, self._unsettled = epoch, []
         else:
-            others = [each for each in self.unsettled if each.number != epoch.number]
-            self.unsettled = [*others, epoch][-MOST_UNSETTLED:]
+            others = [each for each in self._unsettled if each.number != epoch.number]
+            self._unsettled = [*others, epoch][-MOST_UNSETTLED:]
         return epoch
 
-    def _known(self, watermark: int, since_ns: int, now_ns: int) -> Epoch | None:
+    def _fitting(self, watermark: int, since_ns: int, now_ns: int) -> Epoch | None:
         """The epoch that needs no delay to explain the watermark, or else the latest that can."""
-        known = (*self.unsettled[::-1], self.trusted)
+        known = self.known()[::-1]
         fitting = [fit for e in known if (fit := self._continued(e, watermark, since_ns, now_ns))]
         return min(fitting, key=lambda fit: now_ns - fit.clock.host_ns > STEP_NS, default=None)
 
-    def _continued(
-        self, epoch: Epoch | None, watermark: int, since_ns: int, now_ns: int
-    ) -> Epoch | None:
-        if epoch is None:
-            return None
+    def _continued(self, epoch: Epoch, watermark: int, since_ns: int, now_ns: int) -> Epoch | None:
         clock = epoch.clock
         ticks = self._base.unwrap_before(watermark, clock.at(now_ns))
         when_ns = clock.when_ns(ticks)

@@ -81,7 +81,8 @@ def draw(seed):
     if any(fault.kind == "server crash" for fault in faults):
         # A new server allows for a step of its wall clock, so it goes by the counters alone.
         faults = [replace(f, size=f.size * 1.001) if f.kind == "reset" else f for f in faults]
-    plan = replace(plan, faults=tuple(sorted(faults, key=lambda fault: fault.start)))
+    faults = _noticeable(sorted(faults, key=lambda fault: fault.start), plan)
+    plan = replace(plan, faults=tuple(faults))
     if plan.of_kind("overload") and rng.random() < 0.3:
         plan = replace(plan, held_bytes=20_000)
     # For agents of release 0.1.0, only the server can tell a delay from a step, and only so far.
@@ -104,12 +105,12 @@ def _fault(rng, kind, plan):
         return [Fault(kind, start, length, some, variant=rng.choice(["", "overflow"]))]
     if kind == "reset":  # whole seconds back, the same tags come again at the same counters
         size = rng.choice([-3600, -2, -1, 0.8, rng.uniform(-1e4, 1e4), rng.uniform(-2, 2)])
-        return [Fault(kind, start, size=_noticeable(size, plan))]
+        return [Fault(kind, start, size=size)]
     if kind == "wild watermark":
-        size = _noticeable(rng.choice([0.5, -0.5, rng.uniform(-100, 100)]), plan)
+        size = rng.choice([0.5, -0.5, rng.uniform(-100, 100)])
         return [Fault(kind, start, rng.uniform(0.1, 0.6), some, size)]
     if kind == "wild clock":
-        size, variant = _noticeable(rng.uniform(-100, 100), plan), rng.choice(["", "erratic"])
+        size, variant = rng.uniform(-100, 100), rng.choice(["", "erratic"])
         return [Fault(kind, start, length, (0,), size, variant)]
     return [Fault(kind, start, 0.0 if kind == "upgrade" else length, some)]
 
@@ -129,8 +130,19 @@ def _unseen(fault, faults, plan):
     )
 
 
-def _noticeable(step, plan):
-    """No agent can tell a step back from a delay if it is less than the time between readings."""
-    wrap = 2**plan.radio.counter_bits / plan.radio.tick_rate_hz
-    blind = plan.period + 0.05
-    return step - blind if -step % wrap < blind else step
+def _noticeable(faults, plan):
+    """No agent can tell a step from a delay if it is less than the time between its readings.
+
+    So steps are left out that would put a clock so near to where it has been.
+    """
+    wrap, blind = 2**plan.radio.counter_bits / plan.radio.tick_rate_hz, plan.period + 0.05
+    kept, places, now = [], [0.0], 0.0
+    for fault in faults:
+        if fault.kind in OF_CLOCKS:
+            place = now + fault.size
+            if any((each - place) % wrap < blind for each in places):
+                continue
+            places.append(place)
+            now = place if fault.kind == "reset" else now
+        kept.append(fault)
+    return kept

@@ -51,7 +51,7 @@ class Server:
         self.status = self._status()  # half a second old at most; other threads may read it
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: set[Sender] = set()
-        self._earliest_s = 0.0
+        self._earliest_s = self._due_s = 0.0
 
     async def run(self, server: Any, stop: asyncio.Event) -> None:
         """Serve on the `grpc.aio.Server` until `stop` is set."""
@@ -92,9 +92,13 @@ class Server:
                 self._schedule(0.0)
 
     def _schedule(self, when_s: float) -> None:
+        """Have a round by then, or as soon after it as one is allowed."""
+        when_s = max(when_s, self._earliest_s)
+        if self._timer and self._due_s <= when_s:
+            return
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(max(when_s, self._earliest_s), self._round)
+        self._timer, self._due_s = self._loop.call_at(when_s, self._round), when_s
 
     def _round(self) -> None:
         engine, started_s, self._timer = self._engine, self._loop.time(), None
@@ -103,13 +107,13 @@ class Server:
             self._subscribers.publish(positions, bundle)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
-        self._awaited = engine.assembler.awaited()
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
         now_s = self._loop.time()
         busy = engine.assembler.published - published >= BUSY_POSITIONS
+        self._awaited = set() if busy else engine.assembler.awaited()
         gap_s = BUSY_GAP_S if busy and not engine.assembler.catching_up else LEAST_GAP_S
         self._earliest_s = max(started_s + gap_s, now_s + (now_s - started_s) / 2)
-        if engine.assembler.unfinished:
+        if busy or engine.assembler.unfinished:
             self._schedule(now_s)
         elif engine.assembler.waiting or engine.assembler.catching_up:
             self._schedule(now_s + MOST_WAIT_S)
