@@ -29,7 +29,8 @@ class Epochs:
 
     If the watermarks return to the trusted epoch before the new one has settled, it was a blip.
     A delay is never a step, because each watermark comes with the span in which it was read.
-    Delays end, though: watermarks that have all been late for `patience_ns` have stepped back.
+    Delays end, though: watermarks that have all been late for `patience_ns` have stepped back,
+    unless the span is so long that the host itself is being held up.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class Epochs:
         The result is in doubt unless it is `trusted`.
         """
         late_since_ns = now_ns if self._late_since_ns is None else self._late_since_ns
-        since_ns = now_ns if now_ns - late_since_ns > self._patience_ns else since_ns
+        if now_ns - late_since_ns > self._patience_ns > 4 * (now_ns - since_ns):
+            since_ns = now_ns
         epoch = self._fitting(watermark, since_ns, now_ns)
         if epoch is None:
             self._count += 1

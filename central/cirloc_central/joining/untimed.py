@@ -6,6 +6,8 @@ from cirloc_shared.timebase import RadioClock
 
 LONGEST_DELAY_NS = 10_000_000_000
 """A stream that seems to be held up for longer has had its clock set back instead."""
+PATIENCE_NS = 60_000_000_000
+"""So has one that has not had a single prompt batch for so long."""
 
 
 class UntimedStream:
@@ -21,7 +23,7 @@ class UntimedStream:
             when_ns = self._explained(self._timeline.radio_clock(latest_ns), counter, latest_ns)
             if live:
                 start = RadioClock(self._timeline.base, counter, when_ns)
-                self._epochs = Epochs(start.base, LONGEST_DELAY_NS, start)
+                self._epochs = Epochs(start.base, PATIENCE_NS, start)
             return Stamp(counter, when_ns, False)
         clock = self._epochs.trusted.clock
         if not live:
