@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from cirloc_central.joining.assembler import Assembler, Fused, Sender
+from cirloc_central.joining.assembler import Assembler, Sender
+from cirloc_central.joining.locator import Fused
 from cirloc_central.joining.memory import Memory, Recalled
 from cirloc_central.joining.receipts import Stored
 from cirloc_central.joining.timeline import Timeline

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from cirloc_central.joining.join import FAR
 from cirloc_central.joining.timeline import QUORUM, RECENT_NS
 
+LATE_NS = 1_000_000_000
+"""A position is late if it comes so long after its deadline, and after any lasting lag."""
 GRACE_NS = 5_000_000_000
 """After the first agent, those that this server has never seen have so long to come too."""
 RECONNECT_NS = 3_000_000_000
@@ -123,10 +125,9 @@ class Progress:
         extension_ns = min(2 * max(0, self.lag_ns - USUAL_TRANSIT_NS), MOST_EXTENSION_NS)
         return self.listened_ns - self._deadline_ns - extension_ns
 
-    @property
-    def lasting_lag_ns(self) -> int:
-        """The lag that there has been throughout the last seconds, as on too small a host."""
-        return min(self._least_lags_ns)
+    def live_since_ns(self, now_ns: int) -> int:
+        """Earlier bursts are late. A lag that lasts, as on too small a host, is allowed for."""
+        return now_ns - self._deadline_ns - LATE_NS - min(self._least_lags_ns)
 
     def live_marks(self) -> NDArray[np.int64]:
         """FAR for the receivers that do not keep up."""

@@ -130,8 +130,8 @@ class Store:
         self.recent_links = self.held_links = self.held_bytes = 0
         self.shed = Spans()  # no burst that begins in or near these is fused
         self._newest = -FAR  # of the batches that were added, the latest one's first link
-        self.retried_until = -FAR  # kept for the assembler
-        self._base, self._gate = base, base.ticks(GATE_S)
+        self.retried_until = self.shedding_until_ns = -FAR  # kept from one round to the next
+        self._base, self.gate = base, base.ticks(GATE_S)
         self._recent: list[Links] = []
         self._added: list[_Batch] = []
         self._buckets = defaultdict[int, list[Links]](list)
@@ -199,9 +199,9 @@ class Store:
 
         Those that start from `since` on, and a gate or more before the time given back, are whole.
         """
-        if self._earliest + self._gate >= until:
+        if self._earliest + self.gate >= until:
             return None, until
-        first, last = (since - self._gate) >> BUCKET_BITS, until >> BUCKET_BITS
+        first, last = (since - self.gate) >> BUCKET_BITS, until >> BUCKET_BITS
         parts, count = list[Links](), 0
         for index, bucket in enumerate(sorted(b for b in self._buckets if first <= b <= last)):
             if count >= most and index >= 2:  # a burst may lie across two buckets

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cirloc_central.joining.assembler import NO_MODEL, REFERENCE_TAG, Located
+from cirloc_central.joining.locator import NO_MODEL, REFERENCE_TAG, Located
 from cirloc_central.locating.drift import Drift
 from cirloc_central.locating.fusion import Fuser
 from cirloc_central.locating.misfit import Misfit

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from cirloc_central.engine import Engine
-from cirloc_central.joining.assembler import LATE_NS
+from cirloc_central.joining.progress import LATE_NS
 from cirloc_central.session import Session
 from cirloc_shared.status import Alarm, ReceiverStatus, ServerStatus
 from cirloc_shared.timebase import LIGHT_M_PER_S
@@ -49,17 +49,15 @@ class Monitor:
         """Let the watchers act, take the rates, and log the alarms that have come or gone."""
         assembler, states, now_s = self._engine.assembler, self._states(now_ns), now_ns * 1e-9
         self._engine.current.update(list(states.values()).count("ok") / len(states), now_s)
-        counts = Counter({**assembler.received, _POSITIONS: assembler.published})
+        counts = Counter({**assembler.counts.received, _POSITIONS: assembler.counts.published})
         for key, count in counts.items():
             rate = (count - self._counts[key]) / (now_s - self._updated_s)
             self._rates[key] = DECAY * self._rates.get(key, rate) + (1 - DECAY) * rate
         self._counts, self._updated_s = counts, now_s
-        if assembler.latencies_ns:
-            self._latency_ms = (
-                float(np.percentile(np.concatenate(assembler.latencies_ns), 99)) / 1e6
-            )
-        if assembler.dropped["overload"] > self._shed:
-            self._shed, self._shed_s = assembler.dropped["overload"], now_s
+        if latencies_ns := assembler.counts.latencies_ns:
+            self._latency_ms = float(np.percentile(np.concatenate(latencies_ns), 99)) / 1e6
+        if (shed := assembler.counts.dropped["overload"]) > self._shed:
+            self._shed, self._shed_s = shed, now_s
         if all(progress.lag_ns < LATE_NS for progress in assembler.progress.values()):
             self._kept_up_s = now_s
         raised = {(alarm.kind, alarm.subject): alarm for alarm in self._alarms(states, now_s)}
@@ -75,7 +73,7 @@ class Monitor:
             engine.current.bundle.id,
             engine.current.bundle.encoder_id,
             engine.assembler.books(),
-            engine.assembler.published,
+            engine.assembler.counts.published,
             engine.late_positions,
             self._rates.get(_POSITIONS, 0.0),
             self._latency_ms,

@@ -102,14 +102,14 @@ class Server:
 
     def _round(self) -> None:
         engine, started_s, self._timer = self._engine, self._loop.time(), None
-        published = engine.assembler.published
+        published = engine.assembler.counts.published
         for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
         now_s = self._loop.time()
-        busy = engine.assembler.published - published >= BUSY_POSITIONS
+        busy = engine.assembler.counts.published - published >= BUSY_POSITIONS
         self._awaited = set() if busy else engine.assembler.awaited()
         gap_s = BUSY_GAP_S if busy and not engine.assembler.catching_up else LEAST_GAP_S
         self._earliest_s = max(started_s + gap_s, now_s + (now_s - started_s) / 2)
