@@ -107,7 +107,7 @@ class Bursts(Columns):
     def links(self) -> NDArray[np.int64]:
         """[burst], how many each has."""
         # Several times as fast as a sum along so short an axis.
-        return (self.heard @ np.ones(self.heard.shape[1], np.float32)).astype(np.int64)
+        return np.asarray(np.einsum("ij->i", self.heard, dtype=np.int64))
 
     def without(self, slots: NDArray[np.bool_]) -> "Bursts":
         """A copy in which `slots` ([burst, slot]) are empty."""
