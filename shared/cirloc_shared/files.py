@@ -46,7 +46,7 @@ def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterat
     check_output(path, force, marker)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _scratch(path.parent) as scratch:
+    with scratch_folder(path.parent) as scratch:
         draft, old = scratch / "new" / path.name, scratch / "old" / path.name
         (draft if marker else draft.parent).mkdir(parents=True)
         yield draft
@@ -60,8 +60,8 @@ def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterat
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """A hidden folder that is locked for as long as this process lives, or the block lasts."""
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """A hidden folder for the block. It is locked, so only a killed command's seems abandoned."""
     while True:
         scratch = Path(tempfile.mkdtemp(dir=folder, prefix=_SCRATCH))
         with _locked(scratch) as ours:

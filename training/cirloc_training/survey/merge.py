@@ -1,7 +1,6 @@
 """The survey merge: captures and a track in, a recording out."""
 
 import logging
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.files import atomic, check_output
+from cirloc_shared.files import atomic, check_output, scratch_folder
 from cirloc_shared.recording import (
     MAX_BURSTS,
     MAX_REFERENCE_TAPS,
@@ -62,7 +61,7 @@ def merge(
         raise CirlocError("say with --tag which tag the track follows")
     sorter = _Sorter(Captures(site, paths), tag, timed_only=labelling is not None)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".cirloc-draft-") as scratch:
+    with scratch_folder(out.parent) as scratch:
         # Labels and reference bursts depend on the whole survey, so its windows wait on disk.
         write_recording(Path(scratch, "joined.h5"), site, sorter.chunks())
         with Recording(Path(scratch, "joined.h5")) as joined:
