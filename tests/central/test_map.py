@@ -29,6 +29,11 @@ FIND_TAG = """() => {
   return found.length ? [mean((i) => i % width) / width, mean((i) => i / width) / height] : null;
 }"""
 
+NOTE_LABELS = """() => {
+  window.labels = new Set();
+  document.querySelector("canvas").getContext("2d").fillText = (text) => labels.add(text);
+}"""
+
 
 def get(output, path="/", context=None, **headers):
     kind = http.client.HTTPSConnection if context else http.client.HTTPConnection
@@ -64,6 +69,11 @@ def test_a_browser_shows_the_site_and_follows_the_server(output):
             return page.evaluate(FIND_TAG) or [0, 0]
 
         until(lambda: np.allclose(shown_at([15, 10, 1]), 0.5, atol=0.01))
+        page.evaluate(NOTE_LABELS)
+        page.locator("canvas").hover()
+        output.publish(replace(positions([7], at=[15, 10, 1]), z_radius_m=np.ones(1)), MANIFEST)
+        label = "7  (15.00, 10.00, 1.00) ± 0.13 m, z ± 1.00 m"
+        until(lambda: page.evaluate("(text) => labels.has(text)", label))
         until(lambda: (at := shown_at([25, 18, 1]))[0] > 0.7 and 0 < at[1] < 0.3)
         output.publish(positions(range(144)), replace(MANIFEST, site=replace(SITE, name="new")))
         expect(page.locator("#tags")).to_have_text("144")

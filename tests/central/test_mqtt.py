@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
@@ -107,6 +108,16 @@ def test_locations_follow_omlox_and_the_rate_limit(broker):
             "properties": {"z_assumed": True, "name": "forklift"},
         },
     )
+
+
+def test_a_location_has_the_radius_of_z_and_any_doubt_about_its_time(broker):
+    unsure = replace(positions([7]), z_radius_m=np.float32([0.75]), time_in_doubt=np.ones(1, bool))
+    with closing(Mqtt(broker.url)) as output:
+        reach(broker, output, 1)
+        output.publish(unsure, MANIFEST)
+        until(lambda: 7 in broker.ids())
+    properties = broker.heard[broker.ids().index(7)][1]["properties"]
+    assert properties == {"z_assumed": False, "z_radius_m": 0.75, "time_in_doubt": True}
 
 
 @pytest.mark.faults

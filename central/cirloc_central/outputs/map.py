@@ -223,8 +223,9 @@ def _event(kind: str, content: dict[str, Any]) -> bytes:
 
 
 def _tags(latest: Latest, now_s: float) -> bytes:
-    """Rows of float64 in base64 (id, x, y, z, radius, age): no Python runs for each tag."""
-    rows = np.column_stack([latest.tag, latest.tracked, latest.radius_m, now_s - latest.seen_s])
+    """Rows of float64 in base64 (id, x, y, z, radius, z radius, age), made with no loop."""
+    radii_m = latest.radius_m, latest.z_radius_m
+    rows = np.column_stack([latest.tag, latest.tracked, *radii_m, now_s - latest.seen_s])
     return b"event: tags\ndata: " + base64.b64encode(rows.astype("<f8").tobytes()) + b"\n\n"
 
 

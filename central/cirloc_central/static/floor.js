@@ -48,16 +48,16 @@ export class Floor {
     this.bounds = [Math.min(...xs), Math.min(...ys), Math.max(...xs), Math.max(...ys)];
   }
 
-  // Rows of id, x, y, z, radius and age.
+  // Rows of id, x, y, z, radius, z's radius and age.
   update(rows) {
     const now = performance.now();
-    for (let i = 0; i < rows.length; i += 6) {
-      const [id, x, y, z, radius, age] = rows.subarray(i, i + 6);
+    for (let i = 0; i < rows.length; i += 7) {
+      const [id, x, y, z, radius, zRadius, age] = rows.subarray(i, i + 7);
       let tag = this.tags.get(id);
       if (!tag || Math.hypot(x - tag.x, y - tag.y) > JUMP_M) tag = { id, at: [x, y], trail: [] };
       else if (age === 0) tag.trail.push([...tag.at, now]);
       while (tag.trail.length && tag.trail[0][2] < now - TRAIL_MS) tag.trail.shift();
-      this.tags.set(id, Object.assign(tag, { x, y, z, radius, seenAt: now - 1000 * age }));
+      this.tags.set(id, Object.assign(tag, { x, y, z, radius, zRadius, seenAt: now - 1000 * age }));
     }
   }
 
@@ -161,7 +161,8 @@ export class Floor {
       const pointed = pointer && Math.hypot(x - pointer[0], y - pointer[1]) < 10;
       if (!(pointed || found || tags.size <= MAX_LABELS)) continue;
       const place = [tag.x, tag.y, tag.z].map((value) => value.toFixed(2)).join(", ");
-      const detail = pointed ? `  (${place}) ± ${tag.radius.toFixed(2)} m` : "";
+      const height = tag.zRadius > 0 ? `, z ± ${tag.zRadius.toFixed(2)} m` : "";
+      const detail = pointed ? `  (${place}) ± ${tag.radius.toFixed(2)} m${height}` : "";
       const since = age > STALE_MS ? `  ${Math.round(age / 1000)} s ago` : "";
       this.label(name + detail + since, x + 8, y - 8, colour);
     }
