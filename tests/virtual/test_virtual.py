@@ -119,6 +119,10 @@ def backlog_on_the_present_clock(place):
     return placed
 
 
+def earliest_clock_wins(timeline, *_):
+    timeline._site = min(timeline._clocks, key=lambda clock: clock.origin_ns)
+
+
 def spanning_any_time(records, watermark):
     return not len(records) or np.ptp(records.t_cir) < wire.MAX_SPAN
 
@@ -130,6 +134,7 @@ def nearest_wrap(base, counter, watermark):
 ON_ARRIVAL = [(Session, "_stamp", timed_on_arrival)]
 NO_LOG = [(Memory, "repeats", lambda *_: ())]  # as after a stall that passed for a reset
 NO_WAITING = [(Progress, "complete_until", lambda *_, **__: 2**61)]
+NO_STEPS = [(epochs, "STEP_NS", 10**9)]  # an agent believes every watermark
 PUT_BACK = [
     ("5 of 9 stall", ON_ARRIVAL + NO_LOG, "twice by one run"),
     ("8 of 12 stall", ON_ARRIVAL + NO_LOG, "twice by one run"),
@@ -137,7 +142,8 @@ PUT_BACK = [
     ("starved server", ON_ARRIVAL, "UTC|doubt"),
     ("4 of 6 stall", NO_WAITING, "lost|part of its records"),
     ("reconnects in turn", NO_WAITING, "lost|part of its records"),
-    ("all watermarks wild", [(epochs, "SETTLE_NS", 0)], "UTC"),
+    ("wild watermarks", [*NO_STEPS, (Timeline, "_elect", earliest_clock_wins)], "UTC"),
+    ("all watermarks wild", NO_STEPS, "UTC"),
     (
         "reset in an outage",
         [(Timeline, "place", backlog_on_the_present_clock(Timeline.place))],
