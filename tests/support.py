@@ -69,16 +69,16 @@ def replay(local, client, recording, holdout=HOLDOUT, fpgas=None, crashes=False,
         Collector(client.subscribe(late=True, keep_repeats=True)) as collector,
     ):
         takes = schedule(source, held_out(source, holdout), **{"rate_hz": 500} | pace)
-        takes = _until(stop, takes) if stop else takes
+        takes = played_until(stop.is_set, takes) if stop else takes
         outcome = run_trial(local.site, fpgas, takes, collector)
         assert_once_on_time(outcome, crashes)
         return outcome, source.truth()[outcome.row[outcome.burst]]
 
 
-def _until(stop, takes):
+def played_until(done, takes):
     for take in takes:
         for start in range(0, len(take), 50):
-            if stop.is_set():
+            if done():
                 return
             yield take[start : start + 50]
 
@@ -152,13 +152,15 @@ def metrics(outcome, truth):
 def assert_books_balance(client):
     """Return the servers' status, once nothing waits any more."""
 
+    def all_books(statuses):
+        agents = (each.agent for status in statuses for each in status.receivers if each.agent)
+        return [each.books for each in (*statuses, *agents)]
+
     def settled():
         statuses = client.status()
-        return statuses if all(status.books.waiting == 0 for status in statuses) else None
+        return None if any(books.waiting for books in all_books(statuses)) else statuses
 
     statuses = wait_until(settled, 45, "the open bursts to close")
-    for status in statuses:
-        agents = [receiver.agent.books for receiver in status.receivers if receiver.agent]
-        for books in (status.books, *agents):
-            assert books.received == books.done + books.waiting + sum(books.dropped.values())
+    for books in all_books(statuses):
+        assert books.received == books.done + sum(books.dropped.values())
     return statuses

@@ -13,7 +13,7 @@ import pytest
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
-from tests.support import PATIENT, succeed
+from tests.support import succeed
 
 OLD = Path(__file__).parent / "fixtures" / "release-0.1.0"
 RECORDING = OLD / "recording.h5"
@@ -133,7 +133,7 @@ def test_a_server_resumes_its_upgrade_and_its_drift_and_can_go_back(tmp_path):
 def test_a_server_appends_to_a_history_and_pandas_reads_all_of_it(tmp_path):
     history = shutil.copytree(OLD / "history", tmp_path / "history")
     with LocalSite(OLD / "bundle", tmp_path) as local:
-        local.start(*PATIENT, "--history", history)
+        local.start("--history", history)
         to = [f"--to={name}={address}" for name, address in local.targets().items()]
         succeed("cirloc", "replay", RECORDING, *HOLDOUT, "--rate", 200, *to)
     table = pd.read_parquet(history)

@@ -1,5 +1,6 @@
 import pytest
 
+from cirloc_deploy.rehearsal import replay
 from tests.support import succeed
 
 
@@ -9,3 +10,11 @@ def other_bundle(model):
     path = model.with_name("float-bundle")
     succeed("split-model", model, "--out", path, "--quantize", "none")
     return path
+
+
+@pytest.fixture(autouse=True)
+def _fewer_datagrams(request, monkeypatch):
+    """At an FPGA's own pace, eight agents take more than a core. The soak keeps that pace."""
+    if request.node.get_closest_marker("faults"):
+        for name in ("HEARTBEAT_S", "LEAST_GAP_S"):
+            monkeypatch.setattr(replay, name, 0.03)

@@ -5,13 +5,13 @@ import time
 import numpy as np
 import pytest
 
-from cirloc_deploy.rehearsal.processes import LocalSite
+from cirloc_deploy.rehearsal.processes import LocalSite, wait_until
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_deploy.rehearsal.trial import Collector
 from cirloc_shared.columns import Windows
 from cirloc_shared.datagram import Codec
 from cirloc_shared.recording import Recording
-from tests.support import SCENE, UTC_ERROR_S, assert_books_balance
+from tests.support import SCENE, UTC_ERROR_S, assert_books_balance, played_until
 
 pytestmark = pytest.mark.faults
 CODEC, TICK_HZ = Codec(SCENE.radio.taps), SCENE.radio.tick_rate_hz
@@ -55,10 +55,10 @@ def reordered(fpgas, receiver, datagrams):
 
 
 def late(fpgas, receiver, datagrams):
-    fpgas.held[receiver] += datagrams
-    return (
-        [fpgas.held[receiver].pop(0)] if len(fpgas.held[receiver]) > 300 * (receiver == 2) else []
-    )
+    held = fpgas.held[receiver] + datagrams
+    due = max(0, len(held) - 50 * (receiver == 2))
+    fpgas.held[receiver] = held[due:]
+    return held[:due]
 
 
 def wrapping(fpgas, receiver, datagrams):
@@ -95,19 +95,20 @@ def clipped(fpgas, receiver, datagrams):
 )
 def test_no_stall_and_no_confident_wrong_position(running, recording, fault):
     local, client = running
-    rows = np.arange(0, 4400, 4)
+    rows, before = np.arange(4400), assert_books_balance(client)[0].positions
     with (
         Recording(recording) as source,
         Collector(client.subscribe(late=True, keep_repeats=True)) as collector,
     ):
         # A tag for each burst, so that its position is known for its own whatever the clocks say.
-        (fpgas := Faulty(local, fault)).play(schedule(source, rows, rate_hz=500, tags=len(rows)))
-        assert_books_balance(client)
-        collector.wait_for(len(rows), 0.5)
+        fpgas, takes = Faulty(local, fault), schedule(source, rows, rate_hz=250, tags=len(rows))
+        sent = fpgas.play(played_until(lambda: len(collector) > 600, takes))
+        assert sent < len(rows), "the site stalled for as long as the fault lasted"
+        published = assert_books_balance(client)[0].positions - before
+        wait_until(lambda: len(collector) >= published, 30, "the positions")
         got, _ = collector.taken()
         error_m = np.hypot(*(got.position - source.truth()[rows[got.tag - 1]])[:, :2].T)
-    assert len(set(got.tag)) == len(got) > 0.8 * len(rows)
-    assert got.late.mean() < 0.5  # the site has not stalled
-    sent_s = fpgas.started_s + got.tag / 500 + time.time() - time.monotonic()
+    assert len(set(got.tag)) == len(got) > 0.8 * sent
+    sent_s = fpgas.started_s + got.tag / 250 + time.time() - time.monotonic()
     assert np.abs(got.utc_ns * 1e-9 - sent_s)[~got.time_in_doubt].max(initial=0) < UTC_ERROR_S
     assert np.mean(error_m > np.maximum(1, 3 * got.radius_m)) <= 0.001

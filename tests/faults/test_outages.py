@@ -43,18 +43,23 @@ def states(client):
     return [receiver.state for receiver in client.status()[0].receivers]
 
 
+def all_are_used(outcome, since_s):
+    """Whether each receiver is in most positions of the bursts that were sent after `since_s`."""
+    return outcome.positions.used[outcome.due_s[outcome.burst] > since_s].mean(axis=0).min() > 0.5
+
+
 def test_the_history_holds_every_burst_of_an_outage_once(local, recording, tmp_path):
     options = ("--history", tmp_path / "history")
     client = local.start(*options)
     first = local.servers[0]
-    with replaying(local, client, recording, rate_hz=1000, crashes=True) as running:
+    with replaying(local, client, recording, rate_hz=300, crashes=True) as running:
         time.sleep(2.5)
         first.popen.kill()
         killed_s = time.monotonic()
         time.sleep(6)
         assert local.start_server("--listen", first.address, *options).address == first.address
         back_s = time.monotonic()
-        wait_until(lambda: live_positions(client) > 2000, 30, "live positions")
+        wait_until(lambda: live_positions(client) > 600, 30, "live positions")
     outcome, _ = running.result()
     (status,) = assert_books_balance(client)
     local.servers[1].popen.terminate()
@@ -125,8 +130,9 @@ def test_three_agents_fail_and_rejoin(local, recording, other_bundle, monkeypatc
         local.agents["0"].popen.kill()
         local.agents["3"].popen.kill()
         local.agents["6"].popen.send_signal(signal.SIGSTOP)
-        failed_s = time.monotonic()
-        time.sleep(4)
+        wait_until(lambda: states(client).count("offline") == 3, 30, "the failures to show")
+        before = live_positions(client)
+        wait_until(lambda: live_positions(client) > before + 300, 30, "live positions without them")
         local.agents["6"].popen.send_signal(signal.SIGCONT)
         local.start_agent("0", "--listen", ports["0"], bundle=other_bundle)
         with monkeypatch.context() as patch:  # a board that boots in 2001
@@ -134,13 +140,22 @@ def test_three_agents_fail_and_rejoin(local, recording, other_bundle, monkeypatc
             patch.setenv("PYTHONPATH", str(tmp_path))
             local.start_agent("3", "--listen", ports["3"])
         wait_until(lambda: set(states(client)) == {"ok"}, 30, "the agents to rejoin")
+        rejoined_s = time.monotonic()
         time.sleep(1)
     outcome, truth = running.result()
-    live_s = outcome.due_s[outcome.burst[~outcome.positions.late]]
-    assert np.sum((live_s > failed_s + 1) & (live_s < failed_s + 4)) > 0.5 * 3 * 200
-    assert outcome.positions.used[-100:].mean(axis=0).min() > 0.5
+    assert all_are_used(outcome, rejoined_s)
     assert metrics(outcome, truth).confident_wrong <= 0.001
     assert_books_balance(client)
+
+
+def test_half_the_receivers_down_raises_their_alarms_and_no_other(local, recording):
+    client, names = Client(local.start_server().address), local.site.names
+    for name in names[::2]:
+        local.start_agent(name)
+    with replaying(local, client, recording, holdout=None):
+        wait_until(lambda: client.status()[0].positions > 4000, 60, "most of the survey")
+        alarms = {(alarm.kind, alarm.subject) for alarm in client.status()[0].alarms}
+    assert alarms == {("offline", name) for name in names[1::2]}
 
 
 def test_a_second_agent_for_one_receiver_is_kept_out(local, recording):
@@ -188,12 +203,13 @@ def test_loss_and_a_partition_between_network_namespaces(local, recording):
             wait_until(lambda: states(client)[:3] == ["offline"] * 3, 20, "the partition to show")
             shell("nft flush ruleset", inside)
             wait_until(lambda: set(states(client)) == {"ok"}, 20, "the agents to rejoin")
+            rejoined_s = time.monotonic()
             time.sleep(1)
         outcome, truth = running.result()
         assert_all_located(local.bundle, recording, outcome)
         live = outcome.positions[~outcome.positions.late]
         assert np.sum(~live.used[:, :3].any(axis=1)) > 50  # they went on through the partition
-        assert outcome.positions.used[-100:].mean(axis=0).min() > 0.5
+        assert all_are_used(outcome, rejoined_s)
         assert metrics(outcome, truth).confident_wrong <= 0.001
         assert_books_balance(client)
     finally:

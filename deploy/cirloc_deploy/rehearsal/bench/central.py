@@ -26,6 +26,8 @@ from cirloc_shared.timebase import TimeBase, unwrap
 from cirloc_training.locate import Chain
 
 POOL = 8192
+QUIET_S = 2.0
+"""A position that has not come when the server has been quiet for so long is lost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,13 +107,21 @@ class Load:
         readers = [asyncio.create_task(self._read(call)) for call in calls]
         meter, self._started_s = Meter(server), time.monotonic()
         sent = await asyncio.gather(*(self._send(r, c, total) for r, c in enumerate(calls[1:])))
-        await asyncio.sleep(0.3)
+        await self._wait_for(total)
         cost = meter.cpu_s(), meter.rss_mb()
         for reader in readers:
             reader.cancel()
         for link in links:
             await link.close()
         return sent, *cost
+
+    async def _wait_for(self, total: int) -> None:
+        count, changed_s = 0, time.monotonic()
+        while count < total and time.monotonic() < changed_s + QUIET_S:
+            await asyncio.sleep(0.05)
+            before, count = count, sum(len(bursts) for _, bursts in self._received)
+            if count > before:
+                changed_s = time.monotonic()
 
     async def _read(self, call: Any) -> None:
         while (message := await call.read()) is not grpc.aio.EOF:
