@@ -8,7 +8,7 @@ from cirloc_central.locating.drift import Drift
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import Calibration, receiver_effects
 from cirloc_shared.columns import Bursts
-from cirloc_shared.preparation import Preparation, Preparer
+from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import Recording
 from cirloc_shared.site import Radio, Receiver, ReferenceTag, Site
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
@@ -135,7 +135,7 @@ def arrivals(name):
     with Recording(path) as recording, h5py.File(path) as file:
         radio, group = recording.site.radio, {k: v[:] for k, v in file["reference"].items()}
     shape = group["heard"].shape
-    prepared = Preparer(Preparation("timing"), radio)(np.concatenate(group["cir"]))
+    prepared = Preparation("timing").preparer(radio)(np.concatenate(group["cir"]))
     taps = np.where(prepared.usable, prepared.shift_taps, 0).reshape(shape)
     t_cir = TimeBase.of(radio).counter(group["window_start"], taps)
     tag = np.unique(group["tag"], return_inverse=True)[1]
