@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,11 +35,13 @@ MAX_Z_RANGE_M = 1000.0
 @dataclass(frozen=True, slots=True)
 class Radio:
     sample_rate_hz: float  # taps a second
-    tick_rate_hz: float  # ticks a second of the common clock
+    tick_rate_hz: float  # ticks a second of a receiver's counter
     taps: int
     counter_bits: int = 64
     carrier_hz: float | None = None
     bandwidth_hz: float | None = None
+    # "free": each receiver counts on its own crystal, and the reference tags are the beacons.
+    clocks: Literal["shared", "free"] = field(default="shared", metadata=OMIT_DEFAULT)
 
     def __post_init__(self) -> None:
         for key in ("sample_rate_hz", "tick_rate_hz"):
