@@ -65,12 +65,11 @@ def test_an_overloaded_agent_sheds_and_counts(local, recording):
             fpga.sendto(codec.pack(windows, sent, ticks, MAX_BYTES)[0], target)
             sent += 1
         rss_mb = Meter(agent).rss_mb()
-        time.sleep(0.5)  # with latency kept, all that was taken on has been sent by now
-        received = client.status()[0].books.received
+        time.sleep(0.5)  # for the socket to have room for a last datagram, which shows any gap
         fpga.sendto(codec.pack(windows[:0], sent, ticks)[0], target)
     time.sleep(1.2)
     (status,) = assert_books_balance(client)
     health = status.receivers[0].agent
     assert health.books.received + 250 * health.lost_datagrams == 250 * sent
-    assert 0 < received == status.books.received < 250 * sent / 2
+    assert status.books.received > 0 < health.books.dropped["overload"]
     assert rss_mb < 200
