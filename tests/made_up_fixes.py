@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cirloc_shared import link_error
 from cirloc_shared.columns import Fixes, LinkFits
 from cirloc_shared.site import Receiver
 from tests import outputs
@@ -44,7 +45,8 @@ def fixes_from(truth, error_m, sigma_m, links=True):
     radius = 2.45 * np.sqrt((covariance[:, 0, 0] + covariance[:, 1, 1]) / 2)
     scale = np.full(error_m.shape, sigma_m, np.float32)
     receiver = np.tile(np.arange(12, dtype=np.int16), (len(truth), 1))
-    fits = LinkFits(receiver, np.float32(slope), np.float32(residual), scale, scale, scale**-2)
+    weight = np.float32(link_error.weight(np, residual, scale**2, scale**2))
+    fits = LinkFits(receiver, np.float32(slope), np.float32(residual), scale, scale, weight)
     columns = map(np.float32, (truth + move, radius, 2 * np.sqrt(covariance[:, 2, 2])))
     refusal = np.zeros(len(truth), np.uint8)
     return Fixes(*columns, refusal, fits if links else LinkFits.none(len(truth)))

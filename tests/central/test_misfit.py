@@ -1,7 +1,6 @@
 """The alarm for a changed hall: on made-up links, and with a head that gives none."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,7 +32,7 @@ def traffic(seed, shadows=(RACK,), tags=12, worn=0, speed=1.2):
 
 
 def watching(tag, fixes):
-    return Misfit(SimpleNamespace(site=SITE, link_map=draw_link_map(SITE.names, tag, fixes)))
+    return Misfit(replace(MANIFEST, link_map=draw_link_map(MANIFEST, tag, fixes)))
 
 
 def alarms_during(misfit, tag, fixes, working=1.0):
@@ -81,6 +80,13 @@ def test_one_odd_tag_raises_no_alarm(speed, others):
     assert not alarms_during(watching(*traffic(0)), tag[kept], fixes[kept])
 
 
+def test_tags_above_the_racks_raise_no_alarm_and_stay_off_the_map():
+    tag, fixes = traffic(1, ())
+    fixes.position[:, 2] += 4
+    assert not alarms_during(watching(*traffic(0)), tag, fixes)
+    assert not draw_link_map(MANIFEST, tag, fixes)
+
+
 def test_receivers_that_are_down_raise_no_alarm():
     tag, fixes = traffic(1)
     fixes.links.weight[:, [2, 3, 8]] = fixes.links.residual_m[:, [2, 3, 8]] = 0
@@ -105,11 +111,12 @@ def test_a_head_without_links_is_judged_by_its_radius():
 def test_a_link_map_reads_back_by_receiver_name(seed):
     random = np.random.default_rng(seed)
     _, fixes = traffic(seed, tags=1)
-    fixes.position[:] = random.uniform(-1, 1, (900, 3)) * (300, 5, 1) - 1000 * seed
+    fixes.position[:, :2] = random.uniform(-1, 1, (900, 2)) * (300, 5) - 1000 * seed
+    fixes.position[:, 2] = MANIFEST.usual_height_m
     fixes = fixes[np.unique(square_of(fixes.position), return_index=True)[1]]
     fixes.links.weight[random.random(fixes.links.weight.shape) < 0.3] = 0
     thrice = fixes[np.arange(len(fixes)).repeat(3)]
-    link_map = draw_link_map(SITE.names, np.ones(len(thrice), np.uint32), thrice)
+    link_map = draw_link_map(MANIFEST, np.ones(len(thrice), np.uint32), thrice)
     link, poor = read_link_map(SITE.names[::-1], link_map | {"gone": ("0 0 1",)})
     square, slot = np.nonzero(fixes.links.weight[:, ::-1])
     assert (link == square_of(fixes.position)[square] * RECEIVER_STEP + slot).all()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cirloc_central.locating import ground_filter, height_filter, link_geometry, track_rows
+from cirloc_central.locating import link_refit, track_rows, tracking
 from cirloc_central.locating.track_rows import ROWS, TrackRows
 from cirloc_central.locating.tracking import Tracker
 from cirloc_shared import link_error
@@ -27,12 +27,13 @@ def error_m(found, truth):
 @pytest.mark.parametrize("links", [True, False])
 @pytest.mark.parametrize(
     ("rate_hz", "tags", "speed", "most"),
-    [(10, 30, 1.2, 0.95), (350, 12, 1.2, 0.9), (10, 200, 0, 0.9), (0.1, 200, 1.2, 1.02)],
+    [(10, 30, 1.2, 0.95), (350, 12, 1.2, 0.9), (10, 200, 0, 0.99), (0.1, 200, 1.2, 1.02)],
     ids=["walking", "fast blinks", "parked", "slow blinks"],
 )
 def test_tracks_beat_single_bursts_and_their_radius_holds(rate_hz, tags, speed, most, links):
     tag, time_s, truth = roaming(tags, rate_hz, 40_000, speed)
-    fixes = noisy(truth, links=links)
+    errors = range_errors(truth, 0.3, lasting_share=0.5 if speed else 0.85)
+    fixes = fixes_from(truth, errors, 0.3, links)
     tracks = Tracker(MANIFEST)(tag, time_s, fixes)
     error = error_m(tracks, truth)
     assert error.mean() < most * error_m(fixes, truth).mean()
@@ -45,7 +46,7 @@ def test_each_tag_gets_its_own_velocity():
     velocity = np.stack([index / 5 - 1, 1 - index / 10, 0 * index], axis=1)
     truth = (20, 10, 1.3) + velocity * (time_s - time_s[0])[:, None]
     tracks = Tracker(MANIFEST)(np.uint32(index * 400_000_000), time_s, noisy(truth, 0.05))
-    assert np.abs((tracks.velocity - velocity)[1000:].reshape(-1, 10, 3).mean(axis=0)).max() < 0.15
+    assert np.abs((tracks.velocity - velocity)[1000:].reshape(-1, 10, 3).mean(axis=0)).max() < 0.1
 
 
 def test_neither_the_calls_nor_other_tags_change_a_track():
@@ -94,12 +95,13 @@ def test_a_track_finds_a_height_that_the_heads_prior_hides(height_m):
     fixes = noisy(truth)
     tracks = Tracker(MANIFEST)(tag, time_s, fixes)
     single, tracked = (np.abs(f.position - truth)[3000:, 2].mean() for f in (fixes, tracks))
-    assert tracked < min(0.3, single)
+    assert tracked < min(0.4, 0.7 * single)
 
 
 @pytest.mark.parametrize("links", [True, False])
-def test_a_track_follows_a_fork_up_and_down(links):
-    tag, time_s, truth = roaming(1, 10, 1200, speed=0.3)
+@pytest.mark.parametrize("speed", [0, 0.3])
+def test_a_track_follows_a_fork_up_and_down(speed, links):
+    tag, time_s, truth = roaming(1, 10, 1200, speed)
     truth[:, 2] = np.interp(time_s, (0, 40, 50, 80, 90), (0.5, 0.5, 4.5, 4.5, 0.5))
     tracks = Tracker(MANIFEST)(tag, time_s, noisy(truth, 0.05, links))
     assert np.abs(tracks.position - truth)[:, 2].mean() < 0.3
@@ -145,22 +147,52 @@ def test_wild_fixes_give_finite_tracks_and_are_soon_forgotten(seed):
     assert np.abs(tracks.position - truth)[-1000:].mean(axis=0).max() < 0.5
 
 
-def test_the_links_geometry_is_that_of_least_squares():
-    links = noisy(roaming(50, 1, 50)[2]).links
-    links.weight[:] *= np.random.default_rng(0).uniform(0.1, 3, (50, 12)) * (np.arange(12) % 5 > 0)
-    rows = np.dstack([links.slope[..., :2], np.ones((50, 12))])  # x, y and the common offset
-    weighted = rows.transpose(0, 2, 1) * links.weight[:, None]
-    covariance = np.linalg.inv(weighted @ rows)
-    left = links.slope[..., 2:] - rows @ covariance @ weighted @ links.slope[..., 2:]
-    level = covariance[:, (0, 0, 1), (0, 1, 1)]
-    shape, z_slope = link_geometry.link_geometry(links.slope, links.weight)
-    np.testing.assert_allclose(shape, level / level[:, ::2].mean(axis=1)[:, None], atol=0.001)
-    np.testing.assert_allclose(z_slope, left[..., 0], atol=0.001)
+def test_a_refit_is_least_squares_with_the_weights_at_the_track(monkeypatch):
+    for name in ("HEAD_SHARE", "LEAST_INFORMATION"):
+        monkeypatch.setattr(link_refit, name, 0)
+    random, fits = np.random.default_rng(0), noisy(roaming(20, 1, 20)[2]).links
+    fits.weight[:] *= random.uniform(0.1, 3, (20, 12)) * (np.arange(12) % 5 > 0)
+    fits.residual_m[:] = random.normal(0, 0.3, (20, 12))
+    links = link_refit.Links(fits.slope, fits.residual_m, fits.early_m, fits.late_m, fits.weight)
+    for burst, move in enumerate(random.normal(0, 0.3, (20, 3))):
+        slope, residual, early, late, weight = (np.float64(column[burst]) for column in links)
+        moved = residual - (slope - np.average(slope, 0, weight)) @ move
+        at_track, at_fix = (link_error.weight(np, e, early**2, late**2) for e in (moved, residual))
+        rows = np.column_stack([np.ones(12), slope])  # the common offset, x, y and z
+        weighted = rows.T * weight * at_track / at_fix
+        level, whole = (np.linalg.inv(weighted[:n] @ rows[:, :n]) for n in (3, 4))
+        at_height = level @ weighted[:3] @ (residual - slope[:, 2] * move[2])
+        shift = *at_height[1:], (whole @ weighted @ residual)[3]
+        shape = level[(1, 1, 2), (1, 2, 2)] / level.diagonal()[1:].mean()
+
+        found = link_refit.refit(links, burst, tuple(move), 0.0, np.empty((1, 12)))
+        np.testing.assert_allclose([*found.shift_m, *found.shape], [*shift, *shape], atol=0.001)
+        assert found.z_variance_m2 == pytest.approx(whole[3, 3], rel=0.001)
+
+
+def test_links_take_out_a_blocked_path_that_the_head_trusted():
+    tag, time_s, truth = roaming(12, 10, 12_000)
+    errors = range_errors(truth, 0.1)
+    errors[(time_s + tag) % 5 < 1, 3] += 1.5
+    with_links, without = (
+        error_m(Tracker(MANIFEST)(tag, time_s, fixes_from(truth, errors, 0.1, links)), truth)
+        for links in (True, False)
+    )
+    assert with_links.mean() < 0.9 * without.mean()
+
+
+def test_three_links_give_a_track_at_the_usual_height():
+    tag, time_s, truth = roaming(6, 10, 3000)
+    fixes = noisy(truth)
+    fixes.links.weight[:, np.arange(12) % 4 > 0] = fixes.links.residual_m[:] = 0
+    tracks = Tracker(MANIFEST)(tag, time_s, fixes)
+    assert error_m(tracks, truth).mean() < error_m(fixes, truth).mean()
+    assert np.abs(tracks.position - truth)[:, 2].max() < 0.3
 
 
 def test_the_compiled_weight_of_a_link_is_the_models():
     error, early_m2, late_m2 = np.random.default_rng(0).uniform((-3, 0, 0), 3, (100, 3)).T
-    found = list(map(height_filter.link_weight, error, early_m2, late_m2))
+    found = list(map(link_refit.link_weight, error, early_m2, late_m2))
     np.testing.assert_allclose(found, link_error.weight(np, error, early_m2, late_m2))
 
 
@@ -185,8 +217,7 @@ def test_no_burst_waits_for_the_compiler():
     fixes.radius_m.flags.writeable = False
     tracker(tag, time_s, fixes)
     tracker(tag[::2].astype(int), time_s[::2], fixes[::2])
-    loops = track_rows._look_up, link_geometry._fill, ground_filter._follow
-    assert [len(loop.signatures) for loop in (*loops, height_filter._follow)] == [1] * 4
+    assert len(track_rows._look_up.signatures) == len(tracking._follow.signatures) == 1
 
 
 def test_loops_compile_where_no_folder_can_keep_them(tmp_path):
@@ -196,3 +227,13 @@ def test_loops_compile_where_no_folder_can_keep_them(tmp_path):
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     done = subprocess.run([sys.executable, script], env=os.environ | folders, capture_output=True)
     assert done.stdout == b"2\n", done.stderr.decode()
+
+
+def test_a_kept_loop_is_renewed_when_a_function_in_another_file_changes(tmp_path):
+    header = "from cirloc_central.compiled import compilable, compiled\n"
+    (script := tmp_path / "script.py").write_text(
+        f"{header}from part import part\nprint(compiled(lambda: part())())"
+    )
+    for result in ("1", "22"):
+        (tmp_path / "part.py").write_text(f"{header}part = compilable(lambda: {result})")
+        assert subprocess.check_output([sys.executable, script], text=True).strip() == result

@@ -3,157 +3,102 @@
 A head draws its z towards the usual height of tags. Averaging such values would count that prior
 again at each burst, and a lifted tag would never get to its height. So a Kalman filter averages
 what the links say by themselves, and the prior is applied once, to the result.
-
-The constants were fitted together, as docs/tracking.md describes.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cirloc_central.compiled import compiled
-from cirloc_shared.link_error import EARLY_FREEDOM, LATE_FREEDOM
+from cirloc_central.compiled import Record, compilable
+from cirloc_central.locating.link_refit import Refit
 
-Record = Any  # one element of a structured array
-Floats = NDArray[np.float32]
-
-# What a burst measures.
-BLUR_SHARE = 0.016  # of the squared radius in x and y, which widens the law of each link's error
-RADIUS_SHARE = 0.75  # of the same, which is added to the variance of the links' z
-LEAST_M2 = 0.0004  # and so is this
-PLAIN_FACTOR = 0.5  # without links, z's deviation is this many radii in x and y
-ALIKE_M = 2.0  # links err alike for this much of the way, so bursts within it count as one
-ALIKE_S = 7.1  # and for this long where the tag stands
-LEAST_GAP_S = 0.002
-LARGEST_RADIUS_M = 1e4
-LEAST_INFORMATION = 1e-3  # in 1 / m^2; three links say nothing of z
+# How a burst's z errs. Its variance is the links' own, plus a share of the fix's squared radius.
+RADIUS_SHARE = 1.6
+PLAIN_SHARE = 0.25  # the same where there are no links
+LEAST_M2 = 0.00019  # is added too
+ALIKE_M = 0.79  # links err alike for this much of the way, so bursts within it count as one
+ALIKE_S = 4.0  # and for this long where the tag stands
 
 # How heights change.
-DRIFT_M2_PER_S = 8.9e-05
-LIFT_M2_PER_S = 0.032  # is added for each squared deviation by which bursts have been to one side
-LIFT_S = 1.6  # the memory of that
-MOST_DEVIATIONS = 2.0  # that one burst adds to it
+DRIFT_M2_PER_S = 0.00034
+LIFT_M2_PER_S = 0.05  # is added for each squared deviation by which bursts have been to one side
+LIFT_S = 1.4  # the memory of that
+MOST_DEVIATIONS = 4.0  # that one burst adds to it
 SPEED_S = 1.0  # the memory of the vertical velocity
 
 # The prior: two Gaussians around the usual height.
-USUAL_M2 = 0.12
+USUAL_M2 = 0.16
 ODD_M2 = 4.0  # of tags on the ground, on a fork or on a mezzanine
-ODD_ODDS = 0.1
+ODD_ODDS = 0.06
 
 HEIGHT = np.dtype(
     [
         ("mean_m", "f8"),  # the filter's, without the prior
         ("variance_m2", "f8"),
-        ("lag", "f8"),  # in deviations
+        ("lag", "f8"),  # how far recent bursts have been above the mean, in deviations
         ("z_m", "f8"),  # as it was last given out
         ("speed_m_per_s", "f8"),
     ]
 )
 
 
-class HeightFilter:
-    def __init__(self, rows: int, usual_m: float, range_m: tuple[float, float]) -> None:
-        self._heights = np.zeros(rows, HEIGHT)
-        self._site = float(usual_m), float(range_m[0]), float(range_m[1])
-
-    def __call__(
-        self,
-        row: NDArray[np.int32],
-        gap_s: NDArray[np.float64],
-        fixes: tuple[Floats, Floats, Floats],
-        links: tuple[Floats, Floats, Floats, Floats, Floats],
-        out: tuple[Floats, Floats],
-    ) -> None:
-        """Write z of `out`'s position and velocity, whose x and y are there already.
-
-        `fixes` are the position, the radius and the z radius. `links` are [burst, slot]: the z
-        slope, and the residual, early scale, late scale and weight of `LinkFits`.
-        """
-        _follow(self._heights, self._site, row, gap_s, fixes, links, out)
+class Heights(NamedTuple):
+    usual_m: float
+    floor_m: float
+    ceiling_m: float
 
 
-@compiled
-def _follow(
-    heights: NDArray[Any],
-    site: tuple[float, float, float],
-    row: NDArray[np.int32],
-    gap_s: NDArray[np.float64],
-    fixes: tuple[Floats, Floats, Floats],
-    links: tuple[Floats, Floats, Floats, Floats, Floats],
-    out: tuple[Floats, Floats],
+@compilable
+def follow(
+    height: Record,
+    site: Heights,
+    dt: float,
+    ground_speed: float,
+    fix_z_m: float,
+    radius_m: float,
+    refit: Refit,
 ) -> None:
-    usual_m, floor_m, ceiling_m = site
-    position, radius_m, z_radius_m = fixes
-    z_slope, residual_m, early_m, late_m, weight = links
-    tracked, velocity = out
-    for burst in range(len(row)):
-        height = heights[row[burst]]
-        z: float = np.float64(position[burst, 2])
-        radius_m2 = min(LARGEST_RADIUS_M, radius_m[burst]) ** 2
-        fresh, dt = math.isinf(gap_s[burst]), max(gap_s[burst], LEAST_GAP_S)
-        ground_speed = math.sqrt(velocity[burst, 0] ** 2 + velocity[burst, 1] ** 2)
+    """Take in a burst, `dt` after the last. `dt` is infinite for a new track."""
+    has_links = refit.z_variance_m2 > 0
+    measured_m = fix_z_m + refit.shift_m[2]
+    share = RADIUS_SHARE if has_links else PLAIN_SHARE
+    variance_m2 = refit.z_variance_m2 + share * radius_m**2 + LEAST_M2
+    if math.isinf(dt):
+        height.mean_m, height.variance_m2, height.lag = measured_m, variance_m2, 0.0
+    else:
         news = min(1.0, dt * (ground_speed / ALIKE_M + 1 / ALIKE_S))
-
-        # The links are weighed anew at the track's height. The head's weights favour its own z.
-        rise = 0.0 if fresh else min(max(height.mean_m, floor_m), ceiling_m) - z
-        information = pull = 0.0
-        for slot in range(weight.shape[1]):
-            if weight[burst, slot] > 0:
-                slope = z_slope[burst, slot]
-                error = residual_m[burst, slot] - slope * rise
-                early_m2 = early_m[burst, slot] ** 2 + BLUR_SHARE * radius_m2
-                late_m2 = late_m[burst, slot] ** 2 + BLUR_SHARE * radius_m2
-                weighted = slope * link_weight(error, early_m2, late_m2)
-                information, pull = information + weighted * slope, pull + weighted * error
-
-        if z_radius_m[burst] == 0:
-            fresh = True
-            _average(height, fresh, dt, news, z, LEAST_M2)
-        elif weight.shape[1] == 0:
-            _average(height, fresh, dt, news, z, PLAIN_FACTOR**2 * radius_m2 + LEAST_M2)
-            z = min(max(height.mean_m, floor_m), ceiling_m)
-        else:
-            variance = 1 / (information + LEAST_INFORMATION)
-            measured = z + rise + pull * variance
-            _average(
-                height, fresh, dt, news, measured, variance + RADIUS_SHARE * radius_m2 + LEAST_M2
-            )
-            z = min(max(_with_prior(height, usual_m), floor_m), ceiling_m)
-        speed = (height.speed_m_per_s * SPEED_S + z - height.z_m) / (SPEED_S + dt)
-        height.z_m, height.speed_m_per_s = z, 0.0 if fresh else speed
-        tracked[burst, 2], velocity[burst, 2] = z, height.speed_m_per_s
+        _average(height, dt, news, measured_m, variance_m2)
+    z_m = _with_prior(height, site.usual_m) if has_links else height.mean_m
+    z_m = min(max(z_m, site.floor_m), site.ceiling_m)
+    speed = (height.speed_m_per_s * SPEED_S + z_m - height.z_m) / (SPEED_S + dt)
+    height.z_m, height.speed_m_per_s = z_m, speed
 
 
-@compiled
-def link_weight(error: float, early_m2: float, late_m2: float) -> float:
-    """`link_error.weight` for one link. Numba cannot compile the form that Keras needs."""
-    freedom, scale_m2 = (LATE_FREEDOM, late_m2) if error > 0 else (EARLY_FREEDOM, early_m2)
-    return (freedom + 1) / (freedom * scale_m2 + error * error)
+@compilable
+def hold(height: Record, z_m: float) -> None:
+    """For a tag whose z the site file or the bundle gives."""
+    height.z_m = height.mean_m = z_m
+    height.variance_m2 = height.lag = height.speed_m_per_s = 0.0
 
 
-@compiled
-def _average(
-    height: Record, fresh: bool, dt: float, news: float, measured: float, variance: float
-) -> None:
-    """A Kalman step for a random walk, which gets wider while the bursts are to one side.
+@compilable
+def _average(height: Record, dt: float, news: float, z_m: float, variance_m2: float) -> None:
+    """A Kalman step for a random walk, which gets wider while the bursts keep to one side.
 
     The burst counts as the share `news` of an independent one.
     """
-    if fresh:
-        height.mean_m, height.variance_m2, height.lag = measured, variance, 0.0
-        return
-    predicted = height.variance_m2 + dt * (DRIFT_M2_PER_S + LIFT_M2_PER_S * height.lag**2)
-    miss = measured - height.mean_m
-    deviations = min(max(miss / math.sqrt(predicted + variance), -MOST_DEVIATIONS), MOST_DEVIATIONS)
+    predicted_m2 = height.variance_m2 + dt * (DRIFT_M2_PER_S + LIFT_M2_PER_S * height.lag**2)
+    miss_m = z_m - height.mean_m
+    deviations = miss_m / math.sqrt(predicted_m2 + variance_m2)
+    deviations = min(max(deviations, -MOST_DEVIATIONS), MOST_DEVIATIONS)
     height.lag += (deviations - height.lag) * dt / (dt + LIFT_S)
-    gain = predicted / (predicted + variance / news)
-    height.mean_m += gain * miss
-    height.variance_m2 = (1 - gain) * predicted
+    gain = predicted_m2 / (predicted_m2 + variance_m2 / news)
+    height.mean_m += gain * miss_m
+    height.variance_m2 = (1 - gain) * predicted_m2
 
 
-@compiled
+@compilable
 def _with_prior(height: Record, usual_m: float) -> float:
     """The posterior mean. Each Gaussian of the prior draws z in, and counts as well as it fits."""
     above = height.mean_m - usual_m

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.bundle import SURVEY_CELL_M
+from cirloc_shared.bundle import SURVEY_CELL_M, Manifest
 from cirloc_shared.columns import Fixes, LinkFits
 from cirloc_shared.errors import CirlocError
 
@@ -24,6 +24,8 @@ POOR = 2.0
 """A link whose error is so many times that of its burst's better links is half poor."""
 FULL_VISIT = 3
 """A tag's bursts in a square count for at most this many, so parking gives it no more say."""
+LAYER_M = 1.0
+"""The map is for tags this near the usual height. A fork or a mezzanine has other shadows."""
 LEVELS = 9
 LONGEST_GAP = 8  # in squares; a longer one begins a new row
 _ROW = re.compile(r"(-?\d{1,6}) (-?\d{1,6}) ([0-9.]{1,100000})", re.ASCII)
@@ -56,11 +58,17 @@ def poorness(links: LinkFits) -> NDArray[np.float32]:
     return np.asarray(size_m2 / (size_m2 + POOR**2 * better_m2), np.float32)
 
 
+def at_usual_height(fixes: Fixes, usual_m: float) -> NDArray[np.bool_]:
+    """[burst], true where the map holds for the tag."""
+    return np.asarray(np.abs(fixes.position[:, 2] - usual_m) <= LAYER_M)
+
+
 def draw_link_map(
-    names: Sequence[str], tag: NDArray[np.uint32], fixes: Fixes
+    manifest: Manifest, tag: NDArray[np.uint32], fixes: Fixes
 ) -> dict[str, tuple[str, ...]]:
-    """`Manifest.link_map`, from the bursts that a model was trained on and the site's receivers."""
-    tag, fixes = tag[fixes.located], fixes[fixes.located]
+    """`Manifest.link_map`, from the bursts that the model was trained on."""
+    mapped = fixes.located & at_usual_height(fixes, manifest.usual_height_m)
+    names, tag, fixes = manifest.site.names, tag[mapped], fixes[mapped]
     poor = poorness(fixes.links)
     burst, slot = np.nonzero(~np.isnan(poor))
     link = square_of(fixes.position)[burst] * RECEIVER_STEP + fixes.links.receiver[burst, slot]

@@ -239,7 +239,7 @@ def _link_map(model: "LinkModel", material: Material) -> dict[str, tuple[str, ..
     parts = [material.survey, material.validation, material.traffic, material.left_out]
     fixes = Fixes.concatenate([model.locate(part) for part in parts if len(part)])
     tag = np.concatenate([part.bursts.tag for part in parts])
-    return draw_link_map(model.card.manifest.site.names, tag, fixes)
+    return draw_link_map(model.card.manifest, tag, fixes)
 
 
 def _write_sample(
