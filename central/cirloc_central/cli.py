@@ -15,8 +15,8 @@ from cirloc_shared.console import ADDRESS, EXISTING, NEW, Service, security_opti
 @click.option(
     "--deadline-ms",
     type=click.FloatRange(1, 2000),
-    default=20.0,
-    help="The longest that a burst waits for a receiver.",
+    help="The longest that a burst waits for a receiver.  [default: 20, or 250 if the site has "
+    "free clocks or a receiver with a `source`]",
 )
 @click.option(
     "--state",

@@ -48,6 +48,7 @@ class Position:
     z_radius_m: float  # holds the true z 95% of the time; 0 if z is assumed, NaN with no bound
     tracked_radius_m: float  # NaN from a server of release 0.1.0
     time_in_doubt: bool  # the radio's clock has just stepped, so `utc_ns` may be off
+    address: str | None = None  # of a tag that sends IEEE 802.15.4 frames
 
 
 class Client:
@@ -175,6 +176,7 @@ class Subscription:
                     z_radius_m=z_m,
                     tracked_radius_m=track_m,
                     time_in_doubt=doubt,
+                    address=legend.tag_addresses.get(tag),
                 )
 
     def batches(self) -> Iterator[tuple[Positions, pb.Legend]]:

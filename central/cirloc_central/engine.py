@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from cirloc_central.address_book import AddressBook
 from cirloc_central.joining.assembler import Assembler, Sender
 from cirloc_central.joining.locator import Fused
 from cirloc_central.joining.memory import Memory, Recalled
@@ -45,6 +46,7 @@ class Engine:
     ) -> None:
         self.current = pipeline
         self.sessions: dict[Sender, Session] = {}
+        self.address_book = AddressBook(pipeline.manifest.site)
         self.late_positions = 0
         self._pipelines = {pipeline.bundle.encoder_id: pipeline}
         self._replaced_ns: dict[str, int] = {}  # by encoder id, the earliest first
@@ -82,6 +84,8 @@ class Engine:
             session.add(message.batch, now_ns)
         elif kind == "ping":
             session.answer_ping(message.ping, now_ns)
+        elif kind == "addresses":
+            self.address_book.learn(message.addresses.addresses, now_ns)
         elif kind == "health":
             session.note_health(message.health, now_ns)
         elif kind == "verdict" and session.verdict is None:
@@ -141,6 +145,7 @@ class Engine:
         self.keep_for_backlogs(self.current, now_ns)
         self.current = self._pipelines[pipeline.bundle.encoder_id] = pipeline
         self._replaced_ns.pop(pipeline.bundle.encoder_id, None)
+        self.address_book.use(pipeline.manifest.site)
         clock = self._timeline.radio_clock(now_ns + NOTICE_NS)
         for session in list(self.sessions.values()):
             self._update_encoder(session, now_ns, clock.ticks & self._base.mask if clock else None)

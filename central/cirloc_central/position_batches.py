@@ -24,11 +24,12 @@ _COLUMNS = {
 }
 
 
-def legend(bundle: Bundle) -> pb.Legend:
+def legend(bundle: Bundle, addresses: dict[int, str] | None = None) -> pb.Legend:
     site, base = bundle.manifest.site, TimeBase.of(bundle.manifest.site.radio)
     return pb.Legend(
         receivers=site.names,
         tag_names=site.tag_names,
+        tag_addresses=addresses,
         z_assumed=bundle.manifest.height_m is not None,
         counter_rate_hz=base.rate_hz,
         counter_bits=base.bits,

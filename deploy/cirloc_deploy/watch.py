@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 _LINE = (
     '{"tag":%d,"name":%s,"time":"%sZ","x":%.4f,"y":%.4f,"z":%.4f,"radius_m":%.3f,'
     '"tracked":[%.4f,%.4f,%.4f],"velocity":[%.3f,%.3f,%.3f],"receivers":%s,'
-    '"z_assumed":%s,"late":%s,"z_radius_m":%s,"tracked_radius_m":%s,"time_in_doubt":%s}\n'
+    '"z_assumed":%s,"late":%s,"z_radius_m":%s,"tracked_radius_m":%s,"time_in_doubt":%s,'
+    '"address":%s}\n'
 )
 
 
@@ -54,6 +55,7 @@ def json_lines(positions: Positions, legend: pb.Legend) -> str:
         _metres(positions.z_radius_m),
         _metres(positions.tracked_radius_m),
         _flags(positions.time_in_doubt),
+        [_quoted(legend.tag_addresses.get(tag)) for tag in tags],
     )
     return "".join([_LINE % row for row in zip(*columns, strict=True)])
 

@@ -12,6 +12,7 @@ import numpy as np
 from cirloc_edge.batcher import Batched, Batcher
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.encoder import Encoder
+from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import Outbox
 from cirloc_edge.sources import Reading, Source
 from cirloc_edge.uplink import Uplink
@@ -49,6 +50,7 @@ class Agent:
         changeovers = [Changeover(encoder, receiver) for _ in servers]
         capacity = round(backlog_s * FULL_RATE_HZ * 1.15)  # the batches' own weight is on top
         self._batcher = Batcher(changeovers, Budget())
+        self._heard = HeardAddresses()
         self._uplinks = [
             Uplink(
                 address,
@@ -58,6 +60,7 @@ class Agent:
                 ),
                 changeovers[shard],
                 Outbox(capacity),
+                self._heard,
                 self._changed,
                 lambda: schema.to_json(self.status()).encode(),
             )
@@ -115,6 +118,8 @@ class Agent:
                 self._datagrams += reading.datagrams
                 self._lost += reading.lost_datagrams
                 self._bad.update(reading.bad_datagrams)
+                if reading.addresses:
+                    self._heard.note(reading.addresses, now_ns)
                 self._latest = reading.windows if len(reading.windows) else self._latest
             for uplink, result in zip(self._uplinks, results, strict=True):
                 self._received += result.windows

@@ -46,7 +46,7 @@ class Batcher:
         """`reading` holds what has arrived between these two readings of the host's clock."""
         if reading is None or (reading.watermark is None and not len(reading.windows)):
             return self._silence(since_ns, now_ns)
-        windows, self._spoke_ns = reading.windows, now_ns
+        windows, self._spoke_ns, since_ns = reading.windows, now_ns, since_ns - reading.delay_ns
         ticks = int(windows.window_start[-1]) if reading.watermark is None else reading.watermark
         watermark = (ticks << self._base.shift) & self._base.mask
         before = self._epochs.known()

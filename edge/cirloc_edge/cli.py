@@ -19,6 +19,12 @@ from cirloc_shared.console import ADDRESS, EXISTING, NEW, Service, security_opti
     "loopback at port 47000 plus its place in the site's list.",
 )
 @click.option(
+    "--source",
+    metavar="listener:DEVICE[@BAUD]|listener:HOST:PORT",
+    help="In place of datagrams, read a board with Decawave's `listener` firmware, at a serial "
+    "port or over UDP. By default the receiver's `source` in the site.",
+)
+@click.option(
     "--central",
     type=ADDRESS,
     multiple=True,

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cirloc_edge.agent import Agent
+from cirloc_edge.listener_source import ListenerSource
 from cirloc_edge.sources import UdpSource, default_address
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.capture import CaptureWriter
 from cirloc_shared.channels import Security
+from cirloc_shared.errors import CirlocError
+from cirloc_shared.listener_port import parse_source
 from cirloc_shared.metrics import MetricsServer
+from cirloc_shared.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ class Options:
 
     receiver: str
     listen: Address | None
+    source: str | None
     central: tuple[Address, ...]
     fpga: str | None
     capture: Path | None
@@ -36,13 +41,10 @@ class Options:
 def serve(path: Path, options: Options) -> None:
     """Run until SIGTERM or SIGINT."""
     bundle, name = Bundle.read(path, options.receiver), options.receiver
-    site = bundle.manifest.site
     security = Security(options.tls, options.insecure)
     agent = Agent(bundle, name, options.central, security, options.backlog_s)
-    listen = options.listen or default_address(site, name)
-    fpga = options.fpga or site.receivers[site.index(name)].fpga
     with ExitStack() as stack:
-        source = stack.enter_context(closing(UdpSource(listen, site.radio.taps, fpga)))
+        source = stack.enter_context(closing(_source(bundle.manifest.site, options)))
         if options.metrics:
             stack.enter_context(closing(MetricsServer(options.metrics, agent.status)))
         if options.capture:
@@ -54,3 +56,13 @@ def serve(path: Path, options: Options) -> None:
         agent.run(source)
     status = agent.status()
     log.info("stopped: %s; malformed datagrams: %s", status.books, status.bad_datagrams or 0)
+
+
+def _source(site: Site, options: Options) -> UdpSource | ListenerSource:
+    if options.source and options.listen:
+        raise CirlocError("give either --source or --listen")
+    receiver = site.receivers[site.index(options.receiver)]
+    fpga, source = options.fpga or receiver.fpga, options.source or receiver.source
+    if source and not options.listen:
+        return ListenerSource(parse_source(source), site.radio, fpga)
+    return UdpSource(options.listen or default_address(site, receiver.name), site.radio.taps, fpga)

@@ -3,6 +3,7 @@
 from collections import deque
 
 from cirloc_edge.changeover import Changeover
+from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import Outbox
 from cirloc_edge.server_clock import ServerClock
 from cirloc_protos import cirloc_pb2 as pb
@@ -13,12 +14,19 @@ from cirloc_shared.timebase import TimeBase
 class Session:
     """`identity` holds the receiver, the boot id, the shard and the backlog's length."""
 
-    def __init__(self, identity: pb.Hello, outbox: Outbox, changeover: Changeover) -> None:
+    def __init__(
+        self,
+        identity: pb.Hello,
+        outbox: Outbox,
+        changeover: Changeover,
+        heard: HeardAddresses | None = None,
+    ) -> None:
         self.greeted = False
         self.verdicts = deque[pb.Verdict]()  # of `Changeover.check`, which the caller runs
         self._identity, self._outbox, self._changeover = identity, outbox, changeover
         self._packer = wire.Packer(TimeBase.of(changeover.current.manifest.site.radio).mask)
         self._clock = ServerClock()
+        self._heard, self._told_ns = heard or HeardAddresses(), 0
 
     def hello(self, now_ns: int) -> pb.Up:
         encoder, ping = self._changeover.newest, self._clock.ping(now_ns)
@@ -47,6 +55,9 @@ class Session:
             return None
         if ping := self._clock.ping(now_ns):
             return pb.Up(ping=ping)
+        if self._heard.latest_ns > self._told_ns:  # before the records of those tags
+            due, self._told_ns = self._heard.due_after(self._told_ns), self._heard.latest_ns
+            return pb.Up(addresses=pb.Addresses(addresses=due))
         timed = self._clock.answers > 0  # a server of release 0.1.0 greets with no pong
         if timed and not self._clock.ready:
             return None

@@ -30,6 +30,8 @@ class Reading:
     datagrams: int = 0
     lost_datagrams: int = 0
     bad_datagrams: Counter[str] = field(default_factory=Counter)  # by reason
+    addresses: frozenset[str] = frozenset()  # of the windows' tags, where they have one
+    delay_ns: int = 0  # how long the watermark may have been on its way
 
 
 class Source(Protocol):
@@ -43,12 +45,10 @@ def default_address(site: Site, receiver: str) -> Address:
     return Address.parse(site.receivers[index].listen or str(FIRST_PORT + index))
 
 
-class UdpSource:
-    """Datagrams from the FPGA at the address `fpga`."""
+class UdpPort:
+    """Takes datagrams from the address `fpga`. Others may bind a `shared` port too."""
 
-    capture: CaptureWriter | None = None
-
-    def __init__(self, listen: Address, taps: int, fpga: str | None = None) -> None:
+    def __init__(self, listen: Address, fpga: str | None, shared: bool = False) -> None:
         if fpga is None and not listen.is_loopback:
             raise CirlocError(
                 f"{listen} is open to other hosts, so the agent must know its FPGA's address: "
@@ -56,10 +56,8 @@ class UdpSource:
             )
         family, bound = listen.resolve()
         self._fpga = fpga and Address(fpga, 0).resolve()[1][0]
-        self._codec = datagram.Codec(taps)
-        self._uncaptured = 0
-        self._sequence: int | None = None
         self._socket = socket.socket(family, socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, shared)
         try:
             self._socket.bind(bound)
         except OSError as error:
@@ -76,25 +74,14 @@ class UdpSource:
                 BUFFER_BYTES,
             )
 
-    def read(self, timeout_s: float) -> Reading | None:
-        if not select.select([self._socket], [], [], timeout_s)[0]:
-            return None
-        datagrams, strangers = self._drain()
-        parsed = self._codec.parse(datagrams)
-        if self.capture:
-            self.capture.append(datagrams, time.time_ns())
-            if uncaptured := self.capture.lost - self._uncaptured:
-                parsed.bad["not captured"] = uncaptured
-                self._uncaptured += uncaptured
-        if strangers:
-            parsed.bad["address"] = strangers
-        count, lost = len(datagrams) + strangers, self._lost(parsed.sequences)
-        return Reading(parsed.windows, parsed.watermark, count, lost, parsed.bad)
+    def wait(self, timeout_s: float) -> bool:
+        return bool(select.select([self._socket], [], [], timeout_s)[0])
 
     def close(self) -> None:
         self._socket.close()
 
-    def _drain(self) -> tuple[list[bytes], int]:
+    def drain(self) -> tuple[list[bytes], int]:
+        """The datagrams that wait, and how many came from other addresses."""
         receive, fpga = self._socket.recvfrom, self._fpga
         datagrams, strangers, room = [], 0, 2 * BUFFER_BYTES
         try:
@@ -108,6 +95,36 @@ class UdpSource:
         except BlockingIOError:
             pass
         return datagrams, strangers
+
+
+class UdpSource:
+    """Datagrams from the FPGA at the address `fpga`."""
+
+    capture: CaptureWriter | None = None
+
+    def __init__(self, listen: Address, taps: int, fpga: str | None = None) -> None:
+        self._port, self._codec = UdpPort(listen, fpga), datagram.Codec(taps)
+        self.address = self._port.address
+        self._uncaptured = 0
+        self._sequence: int | None = None
+
+    def read(self, timeout_s: float) -> Reading | None:
+        if not self._port.wait(timeout_s):
+            return None
+        datagrams, strangers = self._port.drain()
+        parsed = self._codec.parse(datagrams)
+        if self.capture:
+            self.capture.append(datagrams, time.time_ns())
+            if uncaptured := self.capture.lost - self._uncaptured:
+                parsed.bad["not captured"] = uncaptured
+                self._uncaptured += uncaptured
+        if strangers:
+            parsed.bad["address"] = strangers
+        count, lost = len(datagrams) + strangers, self._lost(parsed.sequences)
+        return Reading(parsed.windows, parsed.watermark, count, lost, parsed.bad)
+
+    def close(self) -> None:
+        self._port.close()
 
     def _lost(self, sequences: list[int]) -> int:
         if not sequences:

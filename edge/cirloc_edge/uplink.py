@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from cirloc_edge.changeover import Changeover
+from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import BACKLOG_GAP_NS, Outbox
 from cirloc_edge.session import Session
 from cirloc_protos import cirloc_pb2 as pb
@@ -24,7 +25,7 @@ HEALTH_S = 0.7
 
 
 class Uplink:
-    """`changed` is the agent's one lock. It guards the outbox, and nothing slow runs under it."""
+    """`changed` is the agent's one lock. It guards `outbox` and `heard`, and nothing slow."""
 
     def __init__(
         self,
@@ -33,11 +34,12 @@ class Uplink:
         identity: pb.Hello,
         changeover: Changeover,
         outbox: Outbox,
+        heard: HeardAddresses,
         changed: threading.Condition,
         health: Callable[[], bytes],
     ) -> None:
         self.address, self.outbox, self.connected = address, outbox, False
-        self._identity, self._changeover = identity, changeover
+        self._identity, self._changeover, self._heard = identity, changeover, heard
         self._changed, self._health = changed, health
         self._session: Session | None = None  # gRPC's thread for an older one must take nothing
         self._channel = channels.open_channel(address, security)
@@ -60,7 +62,8 @@ class Uplink:
     def _run(self) -> None:
         stub, reported = IngestStub(self._channel), None
         while not self._closed.is_set():
-            session = self._session = Session(self._identity, self.outbox, self._changeover)
+            session = Session(self._identity, self.outbox, self._changeover, self._heard)
+            self._session = session
             problem = "the server ended the stream"
             try:
                 replies = stub.Stream(self._requests(session))

@@ -17,18 +17,20 @@ class Json(_message.Message):
     def __init__(self, text: _Optional[bytes] = ...) -> None: ...
 
 class Up(_message.Message):
-    __slots__ = ("hello", "batch", "health", "verdict", "ping")
+    __slots__ = ("hello", "batch", "health", "verdict", "ping", "addresses")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batch: Batch
     health: Json
     verdict: Verdict
     ping: Ping
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
+    addresses: Addresses
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., addresses: _Optional[_Union[Addresses, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard", "backlog_s", "ping")
@@ -95,6 +97,12 @@ class Batch(_message.Message):
     in_doubt: bool
     silent: bool
     def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ..., watermark_ns: _Optional[int] = ..., in_doubt: bool = ..., silent: bool = ...) -> None: ...
+
+class Addresses(_message.Message):
+    __slots__ = ("addresses",)
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("encoder_id", "problem")
@@ -206,8 +214,15 @@ class PositionBatch(_message.Message):
     def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ..., z_radius_m: _Optional[_Iterable[float]] = ..., tracked_radius_m: _Optional[_Iterable[float]] = ..., time_in_doubt: _Optional[bytes] = ...) -> None: ...
 
 class Legend(_message.Message):
-    __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id")
+    __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id", "tag_addresses")
     class TagNamesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class TagAddressesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -220,13 +235,15 @@ class Legend(_message.Message):
     COUNTER_RATE_HZ_FIELD_NUMBER: _ClassVar[int]
     COUNTER_BITS_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
+    TAG_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     receivers: _containers.RepeatedScalarFieldContainer[str]
     tag_names: _containers.ScalarMap[int, str]
     z_assumed: bool
     counter_rate_hz: float
     counter_bits: int
     bundle_id: str
-    def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ...) -> None: ...
+    tag_addresses: _containers.ScalarMap[int, str]
+    def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ..., tag_addresses: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class PositionColumns(_message.Message):
     __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "z_radius_m", "tracked_radius_m")

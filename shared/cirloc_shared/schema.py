@@ -5,6 +5,8 @@ import difflib
 import json
 import sys
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -116,12 +118,21 @@ def _build(kind: Any, table: dict[str, Any], prefix: str) -> Any:
         if name not in fields:
             known = difflib.get_close_matches(name.lower(), fields, 1) or fields
             raise CirlocError(f"{prefix}{name}: unknown key; did you mean {' or '.join(known)}?")
+    if hasattr(kind, "completed"):  # it derives some keys from others
+        with _under(prefix):
+            table = kind.completed(table)
     for name, field in fields.items():
         optional = not (field.default is field.default_factory is dataclasses.MISSING)
         require(optional or name in table, prefix + name, "this key is missing")
     hints = _hints(kind)
     values = {name: _convert(hints[name], item, prefix + name) for name, item in table.items()}
-    try:
+    with _under(prefix):
         return kind(**values)
+
+
+@contextmanager
+def _under(prefix: str) -> Iterator[None]:
+    try:
+        yield
     except CirlocError as error:
         raise CirlocError(f"{prefix}{error}") from error

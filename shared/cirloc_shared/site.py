@@ -4,17 +4,19 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared import schema
+from cirloc_shared import schema, tag_addresses
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.hosts import ip, is_host
+from cirloc_shared.listener_port import parse_source
 from cirloc_shared.schema import OMIT_DEFAULT, require
 
 Point = tuple[float, float, float]
@@ -75,6 +77,7 @@ class Receiver:
     listen: str | None = None  # HOST:PORT at which its agent takes datagrams
     fpga: str | None = None  # the only IP address from which it takes them
     host: str | None = None  # the machine that runs its agent; one of its own by default
+    source: str | None = field(default=None, metadata=OMIT_DEFAULT)  # in place of `listen`
 
     def __post_init__(self) -> None:
         require(
@@ -85,6 +88,12 @@ class Receiver:
         _require_address("listen", self.listen)
         require(self.fpga is None or ip(self.fpga), "fpga", f"{self.fpga!r} is not an IP address")
         require(self.host is None or is_host(self.host), "host", f"{self.host!r} is not a host")
+        if self.source is not None:
+            require(self.listen is None, "source", "give either source or listen")
+            try:
+                parse_source(self.source)
+            except CirlocError as error:
+                raise CirlocError(f"source: {error}") from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,11 +109,29 @@ class Server:
             _require_address(key, getattr(self, key))
 
 
+def _with_id(table: dict[str, Any]) -> dict[str, Any]:
+    """A tag's table, with the id that follows from its address if it has one."""
+    if "address" not in table:
+        require(not isinstance(table.get("id"), str), "id", "is text; did you mean `address`?")
+        return table
+    require(isinstance(table["address"], str), "address", 'must be in quotes, as "0x1A2B" is')
+    try:
+        address = tag_addresses.parse(table["address"])
+    except CirlocError as error:
+        raise CirlocError(f"address: {error}") from error
+    tag = tag_addresses.tag_id(address)
+    require(table.get("id", tag) == tag, "id", "follows from the address; leave it out")
+    return table | {"id": tag, "address": address}
+
+
 @dataclass(frozen=True, slots=True)
 class Tag:
     id: int
     name: str | None = None
     height_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # its z, if that is fixed
+    address: str | None = field(default=None, metadata=OMIT_DEFAULT)
+
+    completed = staticmethod(_with_id)
 
     def __post_init__(self) -> None:
         described = self.name is not None or self.height_m is not None
@@ -118,6 +145,9 @@ class ReferenceTag:
 
     id: int
     position: Point
+    address: str | None = field(default=None, metadata=OMIT_DEFAULT)
+
+    completed = staticmethod(_with_id)
 
     def __post_init__(self) -> None:
         require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
@@ -143,6 +173,7 @@ class Site:
         count = len(self.receivers)
         require(3 <= count <= MAX_RECEIVERS, "receivers", f"{count}, not 3 to {MAX_RECEIVERS}")
         _require_unique("receivers", "name", self.names)
+        self._check_addresses()
         _require_unique("reference_tags", "id", (tag.id for tag in self.reference_tags))
         _require_unique("tags", "id", (tag.id for tag in self.tags))
         _require_unique("tags", "name", self.tag_names.values())
@@ -153,6 +184,17 @@ class Site:
             key = f"receivers[{placed.index(False)}].position"
             raise CirlocError(f"{key}: missing; give every receiver a position, or none")
         self._check_heights()
+
+    def _check_addresses(self) -> None:
+        owners = self.tag_addresses
+        for key, tags in (("reference_tags", self.reference_tags), ("tags", self.tags)):
+            _require_unique(key, "address", (tag.address for tag in tags if tag.address))
+            for tag in tags:
+                if tag.address and tag.address != owners[tag.id]:
+                    raise CirlocError(
+                        f"{key}: {tag.address} and {owners[tag.id]} both have the id {tag.id}; "
+                        "give one of these tags another address"
+                    )
 
     def _check_heights(self) -> None:
         floor_m, ceiling_m = self.z_range_m
@@ -197,6 +239,12 @@ class Site:
         return {tag.id: tag.name for tag in self.tags if tag.name is not None}
 
     @property
+    def tag_addresses(self) -> dict[int, str]:
+        """By id, for the tags and reference tags that are listed by their address."""
+        listed: tuple[ReferenceTag | Tag, ...] = (*self.reference_tags, *self.tags)
+        return {tag.id: tag.address for tag in listed if tag.address}
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The receivers' names, in the order of every [receiver] axis of this site."""
         return tuple(receiver.name for receiver in self.receivers)
@@ -216,7 +264,7 @@ class Site:
         return self.names.index(receiver)
 
     def tag_id(self, text: str) -> int:
-        """The id of the tag that `text` names, or gives in decimal or as 0x..."""
+        """The id of the tag that `text` names, or gives in decimal, as 0x... or by its address."""
         named = {name: tag for tag, name in self.tag_names.items()}
         if text in named:
             return named[text]
@@ -224,7 +272,11 @@ class Site:
             number = int(text, 16 if "x" in text.lower() else 10)
             if number <= MAX_TAG_ID:
                 return number
-        raise CirlocError(f"{text!r} is neither a tag's name in the site nor an id of 32 bits")
+        with suppress(CirlocError):
+            return tag_addresses.tag_id(text)
+        raise CirlocError(
+            f"{text!r} is neither a tag's name in the site, nor an id of 32 bits, nor an address"
+        )
 
 
 class TagHeights:

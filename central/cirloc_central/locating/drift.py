@@ -98,14 +98,16 @@ class Drift:
         return self._follow(Levels(level_m, error_m), now_s) if len(level_m) else False
 
     def alarms(self, now_s: float) -> Iterator[Alarm]:
-        for k, tag in enumerate(self.tags.tolist()):
+        addresses = self._site.tag_addresses
+        for k, number in enumerate(self.tags.tolist()):
+            tag = addresses.get(number, str(number))
             problem = self._arrivals[k].problem(self._listened_s)
             if problem and np.isfinite(self._expected_m[k]).any():
                 need = f"following the drift takes a burst every {NEEDED_PERIOD_S:g} s"
-                yield Alarm("reference tag", str(tag), f"reference tag {tag} {problem}; {need}")
+                yield Alarm("reference tag", tag, f"reference tag {tag} {problem}; {need}")
             elif self._moved[k] and now_s - self._in_place_s[k] > MOVED_S:
                 message = "has moved or is blocked, and is not used to follow the drift"
-                yield Alarm("reference tag", str(tag), f"reference tag {tag} {message}")
+                yield Alarm("reference tag", tag, f"reference tag {tag} {message}")
         for index, name in enumerate(self._site.names):
             if self._misplaced[index]:
                 message = "disagrees with the reference tags: swapped, moved or mis-surveyed?"

@@ -1,6 +1,6 @@
 """All that locates with one bundle: the head, the tracker, and the watchers of their quality."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class Pipeline:
     def heard_share(self, receiver: str) -> float:
         return float(self._heard[self.index[receiver]] / max(self._bursts, 1))
 
-    def alarms(self, now_s: float) -> Iterator[Alarm]:
+    def alarms(self, now_s: float, addresses: Mapping[int, str] = {}) -> Iterator[Alarm]:
         yield from self.drift.alarms(now_s)
         yield from self._misfit.alarms()
-        yield from self._unlocated.alarms()
+        yield from self._unlocated.alarms(addresses)

@@ -1,6 +1,6 @@
 """Notices tags that are heard, but get no position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -60,14 +60,14 @@ class Unlocated:
             }
         self._located, self._refused = [], []
 
-    def alarms(self) -> Iterator[Alarm]:
+    def alarms(self, addresses: Mapping[int, str]) -> Iterator[Alarm]:
         lost = [
             (tag, streak)
             for tag, streak in self._streaks.items()
             if streak.bursts >= LEAST_BURSTS and streak.last_s - streak.first_s >= LEAST_S
         ]
         for tag, streak in lost[:MOST_NAMED]:
-            name = self._names.get(tag, str(tag))
+            name = self._names.get(tag) or addresses.get(tag, str(tag))
             yield Alarm(
                 "not located", name, f"tag {name} is heard but not located: {streak.reason}"
             )

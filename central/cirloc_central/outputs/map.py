@@ -19,6 +19,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs.inbox import Inbox, Latest
 from cirloc_central.outputs.password import read_password
 from cirloc_shared.address import Address
@@ -66,6 +67,7 @@ class LiveMap:
         tls: Path | None = None,
         password_file: Path | None = None,
         insecure: bool = False,
+        book: AddressBook | None = None,
     ) -> None:
         self._local = address.is_loopback
         if not (self._local or insecure or (tls and password_file)):
@@ -85,6 +87,7 @@ class LiveMap:
         self.address = Address(address.host, listener.getsockname()[1])
         self.url = f"{'https' if tls else 'http'}://{self.address}/"
         self._manifest, self._status = manifest, status
+        self._book = book or AddressBook(manifest.site)
         self._inbox = Inbox(MAX_WAITING)
         self._viewers: set[asyncio.Queue[bytes]] = set()
         self._newcomer = False
@@ -151,12 +154,15 @@ class LiveMap:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
             await response.prepare(request)
-            self._newcomer, shown = True, None
+            self._newcomer, shown, addresses = True, None, dict[int, str]()
             while True:
                 frame = await frames.get()
                 if shown is not self._manifest:
                     shown = self._manifest
                     frame = _event("site", _plan(shown)) + frame
+                if addresses is not self._book.addresses:
+                    addresses = self._book.addresses
+                    frame = _event("addresses", {"addresses": addresses}) + frame
                 async with asyncio.timeout(STUCK_S):
                     await response.write(frame)
         except (TimeoutError, ConnectionError):

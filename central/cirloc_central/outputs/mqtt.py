@@ -16,6 +16,7 @@ import numpy as np
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs.inbox import Inbox, Latest
 from cirloc_central.outputs.password import read_password
 from cirloc_shared.address import Address
@@ -54,11 +55,12 @@ class Mqtt:
         password_file: Path | None = None,
         ca_file: Path | None = None,
         insecure: bool = False,
+        book: AddressBook | None = None,
     ) -> None:
         if not 0 < rate_hz <= MAX_RATE_HZ:
             raise CirlocError(f"the MQTT rate must be above 0 and at most {MAX_RATE_HZ:g} a second")
         self._client, self._broker = _client(url, password_file, ca_file, insecure)
-        self._interval_s = 1 / rate_hz
+        self._interval_s, self._book = 1 / rate_hz, book
         self._inbox = Inbox(MAX_WAITING)
         self._site: Site | None = None
         self._undelivered = 0
@@ -121,12 +123,13 @@ class Mqtt:
             if not self._client.is_connected() or now_s - drained_s > STUCK_S:
                 self._undelivered += len(due)
             elif len(due):
-                for tag, message in locations(due, self._site):
+                addresses = self._book.addresses if self._book else {}
+                for tag, message in locations(due, self._site, addresses):
                     self._undelivered += bool(self._client.publish(f"{TOPIC}{tag}", message).rc)
 
 
-def locations(latest: Latest, site: Site) -> Iterator[tuple[int, str]]:
-    """Each tag's id, and its omlox Location as JSON."""
+def locations(latest: Latest, site: Site, addresses: dict[int, str]) -> Iterator[tuple[str, str]]:
+    """Each tag's address or else its id, and its omlox Location as JSON."""
     names = site.tag_names
     uwb = (site.radio.bandwidth_hz or site.radio.sample_rate_hz / 2) >= UWB_BANDWIDTH_HZ
     stamps = np.datetime_as_string(latest.utc_ns.astype("datetime64[ns]"), "ms", "UTC")
@@ -139,7 +142,7 @@ def locations(latest: Latest, site: Site) -> Iterator[tuple[int, str]]:
             "position": {"type": "Point", "coordinates": row[:3]},
             "source": site.name,
             "provider_type": "uwb" if uwb else "unknown",
-            "provider_id": str(tag),
+            "provider_id": addresses.get(tag) or str(tag),
             "timestamp_generated": stamp,
             "crs": "local",
             **{k: v for k, v in (("accuracy", row[3]), ("speed", row[4])) if math.isfinite(v)},
@@ -151,7 +154,7 @@ def locations(latest: Latest, site: Site) -> Iterator[tuple[int, str]]:
             location["properties"]["time_in_doubt"] = True
         if tag in names:
             location["properties"]["name"] = names[tag]
-        yield tag, json.dumps(location)
+        yield location["provider_id"], json.dumps(location)
 
 
 def _cause() -> str:

@@ -24,7 +24,7 @@ DECAY = 0.7  # of the rates, at each update
 _POSITIONS = ""  # their key among the rates, which is no receiver's name
 _TROUBLE = {
     "offline": "has no agent connected",
-    "silent": "gets no datagrams from its FPGA",
+    "silent": "gets nothing from its FPGA or board",
     "wild clock": "has a clock that disagrees with the others'",
     "wrong encoder": "has another encoder than the server's",
     "left out": "is left out until its timing fits the reference tags again",
@@ -119,5 +119,7 @@ class Monitor:
             )
         elif self._updated_s > self._kept_up_s + PERSISTING_S:
             yield Alarm("overload", "server", "overload: the server is over a second behind")
-        yield from self._engine.current.alarms(now_s)
+        book = self._engine.address_book
+        yield from self._engine.current.alarms(now_s, book.addresses)
+        yield from book.alarms(round(now_s * 1e9))
         yield from self._other_alarms()

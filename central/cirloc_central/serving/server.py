@@ -45,7 +45,9 @@ class Server:
         self._engine, self._state, self._history, self._access = engine, state, history, access
         self._loop = asyncio.get_running_loop()
         self._ingest = Ingest(engine, access, self._arrived)
-        self._subscribers = Subscribers(access, lambda: engine.current.bundle, self._status)
+        self._subscribers = Subscribers(
+            access, lambda: engine.current.bundle, engine.address_book, self._status
+        )
         self._upgrades = Upgrades(engine, state, access)
         self._monitor = Monitor(engine, self._other_alarms, time.monotonic_ns())
         self.status = self._status()  # half a second old at most; other threads may read it

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import grpc
 
+from cirloc_central.address_book import AddressBook
 from cirloc_central.engine import Engine
 from cirloc_central.joining.memory import Recalled
 from cirloc_central.outputs import Output
@@ -23,10 +24,13 @@ from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle, Manifest
 from cirloc_shared.channels import Security, open_server
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.listener_port import MOST_DELAY_MS
 from cirloc_shared.metrics import MetricsServer
+from cirloc_shared.site import Site
 
 log = logging.getLogger(__name__)
 
+DEADLINE_MS = 20.0
 RECALL_S = 120.0
 """So much of the history is read at start, so that no burst of it is fused again."""
 
@@ -36,7 +40,7 @@ class Options:
     """As `central-server --help` describes them."""
 
     listen: Address
-    deadline_ms: float
+    deadline_ms: float | None
     state: Path | None
     history: Path | None
     history_max_gb: float
@@ -72,7 +76,7 @@ async def serve(path: Path, options: Options) -> None:
             stack.callback(history.close)
         engine = _engine(state, bundle, options, history.recent(RECALL_S) if history else None)
         server = Server(engine, Access(security), state, history)
-        for output in _other_outputs(options, bundle.manifest, server):
+        for output in _other_outputs(options, bundle.manifest, server, engine.address_book):
             stack.callback(output.close)
             server.outputs.append(output)
         if options.metrics:
@@ -85,11 +89,18 @@ async def serve(path: Path, options: Options) -> None:
 def _engine(state: State, bundle: Bundle, options: Options, recalled: Recalled | None) -> Engine:
     pipeline, now_ns = upgrades.load(bundle, state), time.monotonic_ns()
     recalled = recalled.shifted(now_ns - time.time_ns()) if recalled else None
-    engine = Engine(pipeline, round(options.deadline_ms * 1e6), now_ns, recalled)
+    deadline_ms = options.deadline_ms or _usual_deadline_ms(bundle.manifest.site)
+    engine = Engine(pipeline, round(deadline_ms * 1e6), now_ns, recalled)
     if (replaced := state.replaced()) and replaced.encoder_id != bundle.encoder_id:
         with suppress(CirlocError):  # it may have been replaced for failing its checks
             engine.keep_for_backlogs(upgrades.load(replaced, state), now_ns)
     return engine
+
+
+def _usual_deadline_ms(site: Site) -> float:
+    """Boards on free clocks are mostly read through serial ports, where frames queue."""
+    slow = site.radio.clocks == "free" or any(receiver.source for receiver in site.receivers)
+    return MOST_DELAY_MS if slow else DEADLINE_MS
 
 
 def _is_no_hang_up(record: logging.LogRecord) -> bool:
@@ -97,17 +108,19 @@ def _is_no_hang_up(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
-def _other_outputs(options: Options, manifest: Manifest, server: Server) -> Iterator[Output]:
+def _other_outputs(
+    options: Options, manifest: Manifest, server: Server, book: AddressBook
+) -> Iterator[Output]:
     """Their libraries are slow to import, so each waits until it is asked for."""
     if options.map:
         from cirloc_central.outputs.map import LiveMap
 
         guards = (options.tls, options.map_password_file, options.insecure)
-        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards)
+        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards, book)
         log.info("the map is at %s", live_map.url)
         yield live_map
     if options.mqtt:
         from cirloc_central.outputs.mqtt import Mqtt
 
         files = (options.mqtt_password_file, options.mqtt_ca_file)
-        yield Mqtt(options.mqtt, options.mqtt_rate_hz, *files, options.insecure)
+        yield Mqtt(options.mqtt, options.mqtt_rate_hz, *files, options.insecure, book)

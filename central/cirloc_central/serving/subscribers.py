@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central import position_batches
+from cirloc_central.address_book import AddressBook
 from cirloc_central.serving.access import Access, Context
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import schema
@@ -42,11 +43,15 @@ class _Subscriber:
 
 class Subscribers:
     def __init__(
-        self, access: Access, bundle: Callable[[], Bundle], status: Callable[[], ServerStatus]
+        self,
+        access: Access,
+        bundle: Callable[[], Bundle],
+        book: AddressBook,
+        status: Callable[[], ServerStatus],
     ) -> None:
         self.all: set[_Subscriber] = set()
         self.unsent = 0
-        self._access, self._bundle, self._status = access, bundle, status
+        self._access, self._bundle, self._book, self._status = access, bundle, book, status
 
     def publish(self, positions: Positions, bundle: Bundle) -> None:
         step = position_batches.MAX_POSITIONS
@@ -70,7 +75,7 @@ class Subscribers:
         if len(self.all) >= MAX_SUBSCRIBERS or len(request.tags) > MAX_TAGS:
             problem = f"the server takes {MAX_SUBSCRIBERS} subscribers, of {MAX_TAGS} tags at most"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
-        described = self._bundle()
+        described, addresses = self._bundle(), self._book.addresses
         try:
             ids = [described.manifest.site.tag_id(word) for word in request.tags]
             subscriber = _Subscriber(np.unique(np.array(ids, np.uint32)), request.late)
@@ -78,7 +83,9 @@ class Subscribers:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         self.all.add(subscriber)
         try:
-            await context.write(pb.PositionBatch(legend=position_batches.legend(described)))
+            await context.write(
+                pb.PositionBatch(legend=position_batches.legend(described, addresses))
+            )
             while await subscriber.woken.wait():
                 subscriber.woken.clear()
                 while subscriber.queue:
@@ -87,8 +94,9 @@ class Subscribers:
                         continue
                     batch = position_batches.pack(positions)
                     batch.missed, subscriber.missed = subscriber.missed, 0
-                    if bundle is not described:
-                        batch.legend.CopyFrom(position_batches.legend(described := bundle))
+                    if bundle is not described or addresses is not self._book.addresses:
+                        described, addresses = bundle, self._book.addresses
+                        batch.legend.CopyFrom(position_batches.legend(described, addresses))
                     await context.write(batch)
         finally:
             self.all.discard(subscriber)

@@ -9,6 +9,7 @@ const FAINT = "#8b9ab0", GOOD = "#3ddc97", BAD = "#ff6b6b";
 export class Floor {
   tags = new Map();
   states = new Map();
+  addresses = {};
   wanted = "";
   site = null;
   bounds = null; // [left, bottom, right, top]
@@ -144,8 +145,9 @@ export class Floor {
       const age = now - tag.seenAt;
       if (age > FORGET_MS) tags.delete(tag.id);
       tag.at = [tag.at[0] + (tag.x - tag.at[0]) * glide, tag.at[1] + (tag.y - tag.at[1]) * glide];
-      const [x, y] = pixel(tag.at), name = this.site.names[tag.id] ?? String(tag.id);
-      const found = wanted && (name.toLowerCase().includes(wanted) || String(tag.id) === wanted);
+      const address = this.addresses[tag.id] ?? "";
+      const [x, y] = pixel(tag.at), name = this.site.names[tag.id] ?? (address || String(tag.id));
+      const found = wanted && (`${name}\n${address}`.toLowerCase().includes(wanted) || String(tag.id) === wanted);
       const alpha = wanted && !found ? 0.15 : age > STALE_MS ? 0.45 : 1;
       const colour = age > STALE_MS ? FAINT : COLOURS[tag.id % COLOURS.length];
       Object.assign(pen, { fillStyle: colour, strokeStyle: colour, lineWidth: 1 });

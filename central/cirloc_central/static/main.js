@@ -89,6 +89,7 @@ function connect() {
   source = new EventSource(`${location.origin}${location.pathname}events`);
   source.onerror = () => showLink(false);
   source.addEventListener("site", (event) => showSite(JSON.parse(event.data)));
+  source.addEventListener("addresses", (event) => (floor.addresses = JSON.parse(event.data).addresses));
   source.addEventListener("tags", (event) => showTags(event.data));
   source.addEventListener("status", (event) => {
     heardAt = performance.now();

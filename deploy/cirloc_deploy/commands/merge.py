@@ -25,7 +25,7 @@ def _point(ctx: click.Context, param: click.Parameter, text: str) -> tuple[float
 @click.argument("site", type=EXISTING)
 @click.argument("captures", type=EXISTING, nargs=-1, required=True)
 @click.option("--out", type=NEW, required=True, help="The recording to write.")
-@click.option("--tag", help="The survey tag: its id, or its name in the site file.")
+@click.option("--tag", help="The survey tag: its id, its address, or its name in the site file.")
 @click.option("--track", type=EXISTING, help="A CSV file of its true positions: time_s, x, y, z.")
 @click.option("--columns", metavar="T,X,Y[,Z]", help="Other column names; -NAME reverses an axis.")
 @click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), default="s")

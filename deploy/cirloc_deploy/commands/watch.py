@@ -10,7 +10,9 @@ from cirloc_shared.console import ADDRESS, Command, security_options
 
 @click.command(cls=Command)
 @click.argument("servers", metavar="[HOST:PORT]...", type=ADDRESS, nargs=-1)
-@click.option("--tag", "tags", multiple=True, metavar="ID|NAME", help="Only this tag; repeatable.")
+@click.option(
+    "--tag", "tags", multiple=True, metavar="ID|NAME|ADDRESS", help="Only this tag; repeatable."
+)
 @click.option("--late", is_flag=True, help="Also what is fused after an outage.")
 @click.option("--count", type=click.IntRange(1), help="Stop after so many positions.")
 @security_options

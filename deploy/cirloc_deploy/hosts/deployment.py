@@ -19,14 +19,18 @@ from cirloc_shared.channels import TLS_FILES
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.hosts import ip
+from cirloc_shared.listener_port import SerialPort, parse_source
 from cirloc_shared.recording import MOVED_M
 from cirloc_shared.schema import require
-from cirloc_shared.site import Site, read_site
+from cirloc_shared.site import Receiver, Site, read_site
 
 FORMAT = 1
 MARKER = "deployment.json"
 CREDENTIALS = "${CREDENTIALS_DIRECTORY}"
 MAP_PASSWORD = "map-password"
+NO_DEVICES = "PrivateDevices=yes\nProtectClock=yes"
+# Either of those would hide a serial port, and DeviceAllow would miss one that is plugged in later.
+SERIAL_PORTS = "SupplementaryGroups=dialout"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,7 @@ class Service:
     public: dict[str, bytes] = field(default_factory=dict)  # files, by name
     # Only root can read these. systemd hands the service a copy, in CREDENTIALS.
     secret: dict[str, bytes] = field(default_factory=dict)
+    devices: str = NO_DEVICES  # lines of its unit
 
 
 def deploy(
@@ -119,12 +124,21 @@ class _Plan:
         for address, server in zip(self._servers, site.servers, strict=True):
             extras = filter(None, (server.map, server.metrics))
             ports += [("TCP", address.host, Address.parse(each).port) for each in extras]
+        devices = []
         for i, receiver in enumerate(site.receivers):
-            require(receiver.listen, f"receivers[{i}].listen", "missing; its agent needs it")
-            listen = Address.parse(receiver.listen or "")
+            given = receiver.listen or receiver.source
+            require(given, f"receivers[{i}].listen", "missing; its agent needs it, or a source")
+            listen = _input(receiver)
+            if isinstance(listen, SerialPort):
+                devices.append((receiver.host or receiver.name, listen.device))
+                continue
             safe = receiver.fpga or listen.is_loopback or settings.insecure
             require(safe, f"receivers[{i}].fpga", "missing; anyone could send it windows")
-            ports.append((f"UDP {listen.host}", receiver.host or receiver.name, listen.port))
+            # Boards that broadcast may share a port: their agents tell them apart by `fpga`.
+            kind = f"UDP {listen.host} {receiver.fpga if receiver.source else ''}"
+            ports.append((kind, receiver.host or receiver.name, listen.port))
+        for (host, device), count in Counter(devices).items():
+            require(count == 1, host, f"{device} is used {count} times")
         for (_, host, port), count in Counter(ports).items():
             require(count == 1, host, f"port {port} is used {count} times")
             require(1024 <= port <= 0xFFFF, host, f"port {port} is not from 1024 to 65535")
@@ -139,14 +153,18 @@ class _Plan:
         for receiver in self._site.receivers:
             identity = f"agent:{receiver.name}"
             name = folder_name(identity)
-            options = [f"--receiver={receiver.name}", f"--listen={receiver.listen}"]
+            options = [f"--receiver={receiver.name}"]
+            options += [f"--listen={receiver.listen}"] * bool(receiver.listen)
+            options += [f"--source={receiver.source}"] * bool(receiver.source)
             options += [f"--fpga={receiver.fpga}"] * bool(receiver.fpga)
             options += [f"--central={address}" for address in self.shards]
             options += [f"--capture=/var/lib/cirloc/{name}/captures"] * self._settings.capture
             part = self._bundle and self._bundle.part(receiver.name)
             host = receiver.host or file_name(receiver.name)
             command = self._command("edge-agent", name, options)
-            yield Service(host, name, command, part, self._public, self._identity(identity))
+            devices = SERIAL_PORTS if isinstance(_input(receiver), SerialPort) else NO_DEVICES
+            secret = self._identity(identity)
+            yield Service(host, name, command, part, self._public, secret, devices)
 
     def servers(self, password: bytes) -> Iterator[Service]:
         bundle, settings = self._bundle, self._settings
@@ -196,6 +214,12 @@ class _Plan:
         return {name: (folder / name).read_bytes() for name in TLS_FILES}
 
 
+def _input(receiver: Receiver) -> SerialPort | Address:
+    if receiver.source:
+        return parse_source(receiver.source)
+    return Address.parse(receiver.listen or "")
+
+
 def _bound(address: Address) -> Address:
     """On its own host, a name often resolves to loopback, where no one else could reach it."""
     return address if ip(address.host) or address.is_loopback else Address("0.0.0.0", address.port)
@@ -209,6 +233,7 @@ def _write(root: Path, service: Service) -> str:
         description=f"cirloc {service.name}",
         command=" \\\n    ".join(map(_quoted, service.command)),
         settings=f"/{own}.env",
+        devices=service.devices,
         credentials="".join(f"LoadCredential={name}:/{own}/{name}\n" for name in service.secret),
     )
     contents = {
