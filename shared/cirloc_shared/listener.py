@@ -91,7 +91,7 @@ class Parser:
     def _line(self, text: str) -> _Line:
         fields = _decode(text, text.index("{"))[0]
         if "d" not in fields and "dlen" not in fields:
-            raise _Skipped("message")
+            raise _Skipped("cut line" if "fp_idx" in fields else "message")
         content = bytes.fromhex(fields["d"])
         if len(content) != fields.get("dlen", len(content)):
             raise _Skipped("cut line")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs import map as live_map
 from cirloc_central.outputs.map import LiveMap
 from cirloc_deploy.hosts.certificates import issue
@@ -44,13 +45,18 @@ def get(output, path="/", context=None, **headers):
 
 
 @pytest.fixture
-def output():
-    with closing(LiveMap(ANY_PORT, MANIFEST, lambda: STATUS)) as output:
+def book():
+    return AddressBook(SITE)
+
+
+@pytest.fixture
+def output(book):
+    with closing(LiveMap(ANY_PORT, MANIFEST, lambda: STATUS, book=book)) as output:
         yield output
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_browser_shows_the_site_and_follows_the_server(output):
+def test_a_browser_shows_the_site_and_follows_the_server(output, book):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         problems, urls = [], []
@@ -74,6 +80,8 @@ def test_a_browser_shows_the_site_and_follows_the_server(output):
         output.publish(replace(positions([7], at=[15, 10, 1]), z_radius_m=np.ones(1)), MANIFEST)
         label = "7  (15.00, 10.00, 1.00) ± 0.13 m, z ± 1.00 m"
         until(lambda: page.evaluate("(text) => labels.has(text)", label))
+        book.learn(["0x0007"], 0)
+        until(lambda: page.evaluate("(text) => labels.has(text)", f"0x000{label}"))
         until(lambda: (at := shown_at([25, 18, 1]))[0] > 0.7 and 0 < at[1] < 0.3)
         output.publish(positions(range(144)), replace(MANIFEST, site=replace(SITE, name="new")))
         expect(page.locator("#tags")).to_have_text("144")

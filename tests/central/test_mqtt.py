@@ -16,9 +16,11 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from cirloc_central import client
 from cirloc_central.outputs import mqtt
+from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs.mqtt import Mqtt
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.tag_addresses import tag_id
 from tests.outputs import MANIFEST, SITE, positions, until
 from tests.support import free_port, replay
 
@@ -80,6 +82,15 @@ def broker(tmp_path):
 
 def reach(broker, output, tag):
     until(lambda: output.publish(positions([tag], at=[1, 2, 3]), MANIFEST) or tag in broker.ids())
+
+
+def test_a_tag_with_an_address_is_published_under_it(broker):
+    book, address = AddressBook(MANIFEST.site), "04:02:C1:86:CF:B2:04:92"
+    book.learn([address.lower()], 0)
+    with closing(Mqtt(broker.url, book=book)) as output:
+        until(lambda: output.publish(positions([tag_id(address)]), MANIFEST) or broker.heard)
+    topic, message = broker.heard[0]
+    assert (topic.rpartition("/")[2], message["provider_id"]) == (address, address)
 
 
 def test_locations_follow_omlox_and_the_rate_limit(broker):

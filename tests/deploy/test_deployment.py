@@ -23,12 +23,13 @@ PREFIX = Path(sys.executable).parent.parent
 
 @pytest.fixture
 def site_file(tmp_path):
-    """The shipped example, with an awkward name, two agents on one host, and a second server."""
+    """The shipped example, with an awkward name, a serial port, shared hosts and two servers."""
     CliRunner().invoke(main, ["new-site", "--out", str(path := tmp_path / "site.toml")])
     text = path.read_text().replace('"south-west"', f"'{ODD}'").replace("# proxy =", "proxy =")
     text = text.replace("# host =", "host =").replace('east"\n', 'east"\nhost = "edge-north"\n', 1)
     for key in ("floor_m", "ceiling_m", "height_m"):
         text = text.replace(f"# {key} =", f"{key} =")
+    text = text.replace('listen = "192.168.13.1:5600"', 'source = "listener:/dev/ttyACM0@460800"')
     path.write_text(text + '[[servers]]\naddress = "b.example:50051"\n')
     return path
 
@@ -72,7 +73,11 @@ def test_each_host_gets_its_own_part_and_no_more(site_file, stand_in, tmp_path):
         if b"PRIVATE KEY" in path.read_bytes() or "password" in path.name:
             assert path.stat().st_mode & 0o777 == 0o600
     words = command_of(out / file_name(ODD), hosts[file_name(ODD)][0])[0]
-    assert {f"--receiver={ODD}", "--fpga=192.168.13.2"} < set(words)
+    assert {f"--receiver={ODD}", "--source=listener:/dev/ttyACM0@460800"} < set(words)
+    assert "--fpga=192.168.12.2" in command_of(out / "south-east", hosts["south-east"][0])[0]
+    for unit in out.rglob("*.service"):
+        serial, text = unit.is_relative_to(out / file_name(ODD)), unit.read_text()
+        assert ("=dialout" in text, "PrivateDevices=yes" in text) == (serial, not serial)
     assert [w for w in words if "--central" in w] == [
         f"--central=10.0.0.4:{p}" for p in (50060, 50061)
     ]
@@ -107,6 +112,7 @@ def test_systemd_accepts_the_units_and_finds_them_hardened(site_file, stand_in, 
         ("192.168.11.1", "192.168.10.1", "edge-north: port 5600 is used 2 times"),
         ("10.0.0.5:8443", "10.0.0.5:443", "443 is not from 1024"),
         ("b.example", "b.example\\n    server x", r"servers\[1\].address"),
+        ("@460800", "@4608", r"receivers\[3\].source: the baud rate"),
         ("b.example", "c.example", "lacks c.example"),
         ("taps = 60", "taps = 64", "taps is 64, not 60"),
         ("[0.5, 19.5, 6.0]", "[1.5, 19.5, 6.0]", "'north-west' is at"),

@@ -75,3 +75,29 @@ def csv(source: Path, out: Path, site: Path, position_unit: str | None, force: b
     _keep_inputs(out, source, site)
     bursts = import_csv(source, out, read_site(site), position_unit, force)
     click.echo(f"{out}: {bursts:,} bursts")
+
+
+@command.command(cls=Command)
+@click.argument("logs", metavar="[RECEIVER=]LOG...", nargs=-1, required=True)
+@out_option
+@click.option("--site", type=EXISTING, required=True, help="The site file: radio and receivers.")
+@force_option
+def listener(logs: tuple[str, ...], out: Path, site: Path, force: bool) -> None:
+    """Logs of Decawave's `listener` firmware, made at the same time, one for each receiver.
+
+    Name each log after its receiver, as north.log, or give it as north=ttyACM0.txt.
+    """
+    from cirloc_shared.site import read_site
+    from cirloc_training.importers.listener_logs import import_listener
+
+    named = [_receiver_and_log(word) for word in logs]
+    _keep_inputs(out, site, *(path for _, path in named))
+    bursts = import_listener(named, out, read_site(site), force)
+    click.echo(f"{out}: {bursts:,} bursts")
+
+
+def _receiver_and_log(word: str) -> tuple[str, Path]:
+    if Path(word).exists() or "=" not in word:
+        return Path(word).stem, Path(word)
+    receiver, _, path = word.partition("=")
+    return receiver, Path(path).expanduser()
