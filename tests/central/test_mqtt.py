@@ -15,8 +15,8 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
 from cirloc_central import client
-from cirloc_central.outputs import mqtt
 from cirloc_central.address_book import AddressBook
+from cirloc_central.outputs import mqtt
 from cirloc_central.outputs.mqtt import Mqtt
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.errors import CirlocError

@@ -28,9 +28,7 @@ FORMAT = 1
 MARKER = "deployment.json"
 CREDENTIALS = "${CREDENTIALS_DIRECTORY}"
 MAP_PASSWORD = "map-password"
-NO_DEVICES = "PrivateDevices=yes\nProtectClock=yes"
-# Either of those would hide a serial port, and DeviceAllow would miss one that is plugged in later.
-SERIAL_PORTS = "SupplementaryGroups=dialout"
+USB_SERIAL_DRIVERS = {"ttyACM": "cdc_acm", "ttyUSB": "usbserial"}  # by the name of their devices
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +49,7 @@ class Service:
     public: dict[str, bytes] = field(default_factory=dict)  # files, by name
     # Only root can read these. systemd hands the service a copy, in CREDENTIALS.
     secret: dict[str, bytes] = field(default_factory=dict)
-    devices: str = NO_DEVICES  # lines of its unit
+    device: str | None = None  # the serial port that it reads
 
 
 def deploy(
@@ -162,9 +160,9 @@ class _Plan:
             part = self._bundle and self._bundle.part(receiver.name)
             host = receiver.host or file_name(receiver.name)
             command = self._command("edge-agent", name, options)
-            devices = SERIAL_PORTS if isinstance(_input(receiver), SerialPort) else NO_DEVICES
+            device = port.device if isinstance(port := _input(receiver), SerialPort) else None
             secret = self._identity(identity)
-            yield Service(host, name, command, part, self._public, secret, devices)
+            yield Service(host, name, command, part, self._public, secret, device)
 
     def servers(self, password: bytes) -> Iterator[Service]:
         bundle, settings = self._bundle, self._settings
@@ -233,7 +231,7 @@ def _write(root: Path, service: Service) -> str:
         description=f"cirloc {service.name}",
         command=" \\\n    ".join(map(_quoted, service.command)),
         settings=f"/{own}.env",
-        devices=service.devices,
+        **_device_access(service.device),
         credentials="".join(f"LoadCredential={name}:/{own}/{name}\n" for name in service.secret),
     )
     contents = {
@@ -253,6 +251,19 @@ def _write(root: Path, service: Service) -> str:
         elif path.is_relative_to(root / own):
             path.chmod(0o600 if path.name in service.secret else 0o644)
     return unit
+
+
+def _device_access(device: str | None) -> dict[str, str]:
+    """A board may get another number when it is plugged in again, so its whole kind is allowed.
+
+    systemd can do that only for drivers that are loaded when the unit starts.
+    """
+    if device is None:
+        return {"needs": "network-online.target", "devices": "PrivateDevices=yes"}
+    drivers = [f"modprobe@{driver}.service" for driver in USB_SERIAL_DRIVERS.values()]
+    allowed = [_quoted(device), *(f"char-{kind}" for kind in USB_SERIAL_DRIVERS)]
+    lines = ["SupplementaryGroups=dialout", *(f"DeviceAllow={each} r" for each in allowed)]
+    return {"needs": " ".join(["network-online.target", *drivers]), "devices": "\n".join(lines)}
 
 
 def _quoted(word: str) -> str:
