@@ -39,9 +39,7 @@ class Session:
         self.verdict: str | None = ""  # ... and its problem, or ""; None until it has answered
         self.owes_ack = False
         backlog_s = min(hello.backlog_s or DEFAULT_BACKLOG_S, MOST_BACKLOG_S)
-        self._receipts = assembler.connect(
-            self.sender, backlog_s * 10**9, hello.has_backlog, now_ns
-        )
+        self._receipts = assembler.connect(self.sender, backlog_s * 10**9, now_ns)
         self._assembler, self._unpacker = assembler, wire.Unpacker()
         self._untimed = None if hello.HasField("ping") else UntimedStream(timeline)
         self._most_age_ns = round(MOST_AGE_TICKS / timeline.base.rate_hz * 1e9)

@@ -54,7 +54,7 @@ def test_live_positions_equal_those_of_locate_with_a_receiver_missing(local, rec
     table = pd.read_csv(tmp_path / "offline.csv", index_col="burst")
     client = Client(local.start_server().address)
     for name in local.site.names[1:]:
-        local.start_agent(name)
+        local.start_agent(name, "--backlog-s", 2)  # the missing one is awaited for as long
 
     outcome, _ = replay(local, client, recording, seconds=6, rate_hz=150)
 

@@ -53,7 +53,8 @@ def test_a_stuck_subscriber_costs_the_others_nothing(local, load):
 
 
 def test_an_overloaded_agent_sheds_and_counts(local, recording):
-    client, agent = Client(local.start_server().address), local.start_agent("0")
+    client = Client(local.start_server().address)
+    agent = local.start_agent("0", "--backlog-s", 2)  # the missing ones are awaited for as long
     target, codec = local.targets()["0"].resolve()[1], Codec(60)
     with Recording(recording) as source:
         cir = next(source.chunks())[1].cir[:250, 0]

@@ -128,8 +128,10 @@ class Witness:
             assert self._stored[burst] <= 1, f"burst {burst}: twice in the history"
 
     def _check_times(self):
-        air = self._air
-        spans = [(f.start, f.end + 2 * SETTLE_S + 1) for f in self._plan.of_kind(*OF_CLOCKS)]
+        air, spans = self._air, []
+        for fault in self._plan.of_kind(*OF_CLOCKS):  # a silent FPGA shows its step afterwards
+            shown = [f.end for f in self._plan.of_kind("silent fpga") if f.start < fault.end]
+            spans.append((fault.start, max([fault.end, *shown]) + 2 * SETTLE_S + 1))
         for burst, publications in self.publications.items():
             for each in publications:
                 if each.in_doubt:

@@ -59,6 +59,12 @@ PLANS = {
         Fault("server crash", 2, 14), Fault("no tags", 3, 10), radio=DW1000, seconds=18, period=0.2
     ),
     "crash": plan(Fault("stall", 1, 2.5, ALL, variant="down"), Fault("server crash", 3.4, 1)),
+    "a new server has only a quiet agent": plan(
+        Fault("silent fpga", 1, 3, (0,)),
+        Fault("cut", 2, 10, ALL[1:]),
+        Fault("server crash", 2.5, 0.5),
+        seconds=12,
+    ),
     "full disk": plan(Fault("full disk", 2, 3)),
     "stall in overload": plan(
         Fault("overload", 1, 6), Fault("stall", 4, 1.5, ALL[:3]), tags=30, blink=0.1

@@ -57,11 +57,11 @@ class Assembler:
         self._swept_until: dict[int, int] = {}  # by shard
         self._batches = 0
 
-    def connect(self, sender: Sender, backlog_ns: int, has_backlog: bool, now_ns: int) -> Receipts:
+    def connect(self, sender: Sender, backlog_ns: int, now_ns: int) -> Receipts:
         progress = self.progress.setdefault(sender.shard, Progress(self._deadline_ns))
         for locator in self._locators.values():
             progress.rows(locator.names)
-        progress.connect(sender.receiver, backlog_ns, has_backlog, now_ns)
+        progress.connect(sender.receiver, backlog_ns, now_ns)
         self._receipts[sender] = Receipts()
         return self._receipts[sender]
 

@@ -12,8 +12,6 @@ from cirloc_central.joining.timeline import QUORUM, RECENT_NS
 
 LATE_NS = 1_000_000_000
 """A position is late if it comes so long after its deadline, and after any lasting lag."""
-GRACE_NS = 5_000_000_000
-"""After the first agent, those that this server has never seen have so long to come too."""
 RECONNECT_NS = 3_000_000_000
 """What an agent needs, after an outage, to notice its end and to be heard again."""
 USUAL_TRANSIT_NS = 20_000_000
@@ -67,14 +65,13 @@ class Progress:
             self._give_up_ns = grown(self._give_up_ns, -FAR)
         return np.array([self._rows[name] for name in names])
 
-    def connect(self, name: str, backlog_ns: int, has_backlog: bool, now_ns: int) -> None:
+    def connect(self, name: str, backlog_ns: int, now_ns: int) -> None:
         row, patience_ns = self._rows[name], backlog_ns + RECONNECT_NS
         if not self._connected.any():  # the shard has been down, or at another server
             self.since_ns = now_ns
-            self._give_up_ns = now_ns + np.maximum(self._patience_ns, GRACE_NS)
-        if has_backlog:  # then those that are yet to come may have one too
+            # Those that it has never seen may be cut off, with as long a backlog as this one's.
             unseen = self._patience_ns == 0
-            self._give_up_ns[unseen] = self._give_up_ns[unseen].clip(self.since_ns + patience_ns)
+            self._give_up_ns = now_ns + np.where(unseen, patience_ns, self._patience_ns)
         self._connected[row], self._live[row] = True, -FAR
         self._patience_ns[row], self._give_up_ns[row] = patience_ns, now_ns + patience_ns
 
