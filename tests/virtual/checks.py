@@ -13,6 +13,7 @@ UTC_NS = 1_800_000_000 * 10**9
 UTC_ERROR_S = 0.05
 SETTLE_S = SETTLE_NS * 1e-9
 NOT_SENT = -1
+LIKE_STEPS = (*OF_CLOCKS, "late datagrams")
 
 
 class Publication(NamedTuple):
@@ -129,7 +130,7 @@ class Witness:
 
     def _check_times(self):
         air, spans = self._air, []
-        for fault in self._plan.of_kind(*OF_CLOCKS):  # a silent FPGA shows its step afterwards
+        for fault in self._plan.of_kind(*LIKE_STEPS):  # a silent FPGA shows its step afterwards
             shown = [f.end for f in self._plan.of_kind("silent fpga") if f.start < fault.end]
             spans.append((fault.start, max([fault.end, *shown]) + 2 * SETTLE_S + 1))
         for burst, publications in self.publications.items():
@@ -172,7 +173,7 @@ class Witness:
     def _troubles(self):
         """Outside these spans, every burst must be live and whole."""
         margin_s = self._plan.period + self._plan.deadline
-        faults = self._plan.of_kind(*OUTAGES, *OF_CLOCKS, "silent fpga", "upgrade")
+        faults = self._plan.of_kind(*OUTAGES, *LIKE_STEPS, "silent fpga", "upgrade")
         return [(f.start - 2 * margin_s, f.end + margin_s + 2 * SETTLE_S) for f in faults]
 
     def _beyond_the_promise(self):

@@ -59,12 +59,6 @@ PLANS = {
         Fault("server crash", 2, 14), Fault("no tags", 3, 10), radio=DW1000, seconds=18, period=0.2
     ),
     "crash": plan(Fault("stall", 1, 2.5, ALL, variant="down"), Fault("server crash", 3.4, 1)),
-    "a new server has only a quiet agent": plan(
-        Fault("silent fpga", 1, 3, (0,)),
-        Fault("cut", 2, 10, ALL[1:]),
-        Fault("server crash", 2.5, 0.5),
-        seconds=12,
-    ),
     "full disk": plan(Fault("full disk", 2, 3)),
     "stall in overload": plan(
         Fault("overload", 1, 6), Fault("stall", 4, 1.5, ALL[:3]), tags=30, blink=0.1
@@ -86,6 +80,19 @@ def test_a_known_fault(name):
         assert max(abs(each.utc_error_s) for each in first_publications(witness)) < 0.01
     if name == "overload":
         assert witness.dropped["overload"] > 0 == witness.dropped["already fused"]
+
+
+def test_a_new_server_whose_one_agent_has_no_backlog_still_waits_for_the_others():
+    quiet, cut = Fault("silent fpga", 1, 3, (0,)), Fault("cut", 2, 10, ALL[1:])
+    witness = simulate(plan(quiet, cut, Fault("server crash", 2.5, 0.5), seconds=12))
+    assert sum(each.late and each.used[0] for each in first_publications(witness)) > 100
+
+
+@pytest.mark.parametrize("delay_s", [0.2, 0.3, 0.6])
+def test_datagrams_that_are_held_up_at_all_receivers_are_in_doubt_but_not_lost(delay_s):
+    faults = [Fault("late datagrams", start, delay_s + 0.25, ALL, delay_s) for start in (2, 4, 6)]
+    witness = simulate(plan(*faults, tags=20))
+    assert any(each.in_doubt for each in first_publications(witness))
 
 
 def test_no_burst_waits_for_a_dead_agent_but_the_first():

@@ -58,6 +58,7 @@ class Air:
 
     def reading(self, receiver, since_s, until_s):
         """What an FPGA sends between two times."""
+        since_s, until_s = self._delivered(receiver, since_s), self._delivered(receiver, until_s)
         times, until_s = self._times[receiver], until_s - PIPELINE_S
         rows = slice(bisect_right(times, since_s - PIPELINE_S), bisect_right(times, until_s))
         windows, watermark = self._windows[receiver][rows], self._ticks(until_s)
@@ -70,6 +71,13 @@ class Air:
                 step_s = self._rng.uniform(-1e3, 1e3) if fault.variant == "erratic" else fault.size
                 watermark += round(step_s * self._plan.radio.tick_rate_hz)
         return Reading(windows, watermark % self._wrap)
+
+    def _delivered(self, receiver, time_s):
+        """By that time, what the FPGA has sent up to this one has arrived."""
+        for fault in self._plan.of_kind("late datagrams"):
+            if fault.start <= time_s < fault.end and receiver in fault.receivers:
+                return max(fault.start, time_s - fault.size)
+        return time_s
 
     def _ticks(self, time_s):
         steps = sum(step for when_s, step in self._resets if when_s <= time_s)

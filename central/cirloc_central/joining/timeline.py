@@ -74,6 +74,7 @@ class Timeline:
         self._site: Clock | None = None  # that of the median receiver
         self._site_since_ns = self._confirmed_ns = 0  # the first and the last vote for it
         self._latest: dict[str, tuple[Clock, Stamp]] = {}  # of each receiver's live batches
+        self._doubted_ns: dict[str, int] = {}  # by receiver, its latest stamp that was in doubt
         self._elected_ns = 0
 
     def place(self, receiver: str, stamp: Stamp, live: bool, now_ns: int) -> Placed:
@@ -82,6 +83,8 @@ class Timeline:
         clock.kept_ns = max(clock.kept_ns, now_ns + KEEP_SURE_NS * (not stamp.in_doubt))
         if live:
             self._latest[receiver] = clock, stamp
+            if stamp.in_doubt:
+                self._doubted_ns[receiver] = stamp.when_ns
         changed = live and not (before and before[0] is clock)
         changed |= bool(live and before and before[1].in_doubt != stamp.in_doubt)
         if changed or self._site is None or now_ns > self._elected_ns + RECENT_NS // 4:
@@ -115,17 +118,20 @@ class Timeline:
         """Which bursts are on a wild clock, at a time when a quorum was still on the site's.
 
         That quorum has heard the same bursts under other counters, and they must be fused once.
+        Datagrams that were held up at all receivers alike leave no such quorum, and are kept.
         """
-        steady_ns = sorted(
-            stamp.when_ns
-            for clock, stamp in self._latest.values()
+        steady_ns = [
+            (self._doubted_ns.get(receiver, -RECENT_NS) + RECENT_NS, stamp.when_ns)
+            for receiver, (clock, stamp) in self._latest.items()
             if not stamp.in_doubt and abs(self._off_site_ns(clock)) <= AGREE_NS
-        )
+        ]
         if self._site is None or len(steady_ns) < QUORUM:
             return np.zeros(len(counter), bool)
+        since_ns, until_ns = np.array(steady_ns).T[..., None]  # [receiver, 1]
+        steady = ((since_ns <= when_ns) & (when_ns <= until_ns)).sum(axis=0)
         expected = ((when_ns - self._site.origin_ns) * self._per_ns).astype(np.int64)
         off_ns = unwrap(counter + self._site.shift - expected, 0, self.base.bits) / self._per_ns
-        meanwhile = (self._site_since_ns <= when_ns) & (when_ns <= steady_ns[-QUORUM])
+        meanwhile = (self._site_since_ns <= when_ns) & (steady >= QUORUM)
         return np.asarray(meanwhile & (np.abs(off_ns) > WILD_NS))
 
     def _clock_of(self, stamp: Stamp, likely: Clock | None, now_ns: int) -> tuple[Clock, int]:
