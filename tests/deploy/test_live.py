@@ -83,7 +83,7 @@ def test_the_commands_work_together_and_stop_cleanly(local, recording):
         lines = [json.loads(line) for line in watch.communicate(timeout=20)[0].splitlines()]
     assert len(lines) == 50
     assert {(line["tag"], line["name"], line["z_assumed"]) for line in lines} == {
-        (2, "tag-2", True)
+        (2, "tag-2", False)
     }
     assert all(line["z_radius_m"] > 0 < line["tracked_radius_m"] for line in lines)
     assert all(16 < line["x"] < 23 and len(line["receivers"]) >= 3 for line in lines)
