@@ -14,7 +14,7 @@ from typing import Any, Self
 import grpc
 
 from cirloc_central import position_batches
-from cirloc_central.joining.burst_log import BurstIds, BurstLog
+from cirloc_central.joining.burst_log import BurstIds, BurstLog, TimeLog
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
 from cirloc_shared import channels, schema, wire
@@ -199,9 +199,12 @@ class Subscription:
 
     def _fresh(self, positions: Positions, legend: pb.Legend) -> Positions:
         if self._seen is None:
-            self._seen = BurstLog(TimeBase(0, legend.counter_bits, legend.counter_rate_hz, 1))
+            base = TimeBase(0, legend.counter_bits, legend.counter_rate_hz, 1)
+            self._seen = TimeLog() if legend.free_clocks else BurstLog(base)
         ids = BurstIds(positions.tag, positions.counter, positions.utc_ns)
         fresh = ~self._seen.holds(ids)
+        if legend.free_clocks:  # a quick tag's next burst is no repeat, and repeats are late
+            fresh |= ~positions.late
         self._seen.add(ids[fresh])
         self.repeats += len(fresh) - int(fresh.sum())
         return positions if self._keep_repeats or fresh.all() else positions[fresh]

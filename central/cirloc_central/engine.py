@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from cirloc_central.address_book import AddressBook
+from cirloc_central.clocks.intake import FreeIntake
 from cirloc_central.joining.assembler import Assembler, Sender
 from cirloc_central.joining.locator import Fused
 from cirloc_central.joining.memory import Memory, Recalled
@@ -55,6 +56,9 @@ class Engine:
         self.assembler = Assembler(
             self._timeline, self._pipelines, memory, deadline_ns, budget or Budget()
         )
+        self._intake = None
+        if pipeline.clocks:
+            self._intake = FreeIntake(self.assembler, self._pipelines, pipeline.manifest.site)
 
     def connect(self, hello: pb.Hello, now_ns: int) -> Session:
         """Begin a session, or raise the reason why there can be none."""
@@ -62,7 +66,9 @@ class Engine:
         if old := self.sessions.get(Sender(hello.receiver, hello.shard)):
             old.end("")  # the agent has given it up
         turn = self.current.index[hello.receiver]
-        session = Session(hello, self.assembler, self._timeline, turn, now_ns)
+        session = Session(hello, self.assembler, self._timeline, turn, now_ns, self._intake)
+        if self._intake:
+            self._intake.forget(session.sender)
         self.sessions[session.sender] = session
         if session.encoder_id == self.current.bundle.encoder_id:
             session.send_ack()
@@ -75,6 +81,8 @@ class Engine:
         if gone := self.sessions.get(session.sender) is session:
             del self.sessions[session.sender]
             self.assembler.disconnect(session.sender)
+            if self._intake:
+                self._intake.forget(session.sender)
         return gone
 
     def receive(self, session: Session, message: pb.Up, now_ns: int) -> bool:
@@ -95,6 +103,8 @@ class Engine:
 
     def step(self, clock: Callable[[], int], to_utc_ns: int) -> Iterator[tuple[Positions, Bundle]]:
         """Fuse what is ready. Each part is all live or all late. UTC is `clock() + to_utc_ns`."""
+        if self._intake:
+            self._intake.step(clock())
         for encoder_id, fused in self.assembler.step(clock):
             pipeline, late = self._pipelines[encoder_id], fused.late
             for part in [fused[late], fused[~late]] if late.any() else [fused]:
@@ -143,12 +153,18 @@ class Engine:
     def use(self, pipeline: Pipeline, now_ns: int) -> None:
         """Change over. The agents that have accepted the new encoders switch together."""
         self.keep_for_backlogs(self.current, now_ns)
+        if self._intake and pipeline.clocks and self.current.clocks:
+            self._intake.use(pipeline.manifest.site)
+            pipeline.clocks.take_over(self.current.clocks)
         self.current = self._pipelines[pipeline.bundle.encoder_id] = pipeline
         self._replaced_ns.pop(pipeline.bundle.encoder_id, None)
         self.address_book.use(pipeline.manifest.site)
         clock = self._timeline.radio_clock(now_ns + NOTICE_NS)
         for session in list(self.sessions.values()):
-            self._update_encoder(session, now_ns, clock.ticks & self._base.mask if clock else None)
+            counter = clock.ticks & self._base.mask if clock else None
+            if self._intake:
+                counter = self._intake.own_counter(session.receiver, now_ns + NOTICE_NS)
+            self._update_encoder(session, now_ns, counter)
 
     def keep_for_backlogs(self, pipeline: Pipeline, now_ns: int) -> None:
         """Fuse the records of encoders that have been replaced, for a while."""
@@ -160,8 +176,10 @@ class Engine:
         name, progress = session.receiver, self.assembler.progress[session.sender.shard]
         if session.encoder_id != self.current.bundle.encoder_id:
             return "wrong encoder"
-        if progress.heard_ns(name) < now_ns - SILENT_NS:
+        if (self._intake or progress).heard_ns(name) < now_ns - SILENT_NS:
             return "silent"
+        if self.current.clocks and not self.current.clocks.known[self.current.index[name]]:
+            return "unknown clock"
         if self._timeline.is_wild(name):
             return "wild clock"
         return "left out" if self.current.drift.left_out[self.current.index[name]] else "ok"
@@ -174,6 +192,8 @@ class Engine:
             )
         if name not in self.current.index:
             raise CirlocError(f"the server's bundle has no receiver {name[:64]!r}")
+        if self._intake and not hello.HasField("ping"):
+            raise CirlocError("free clocks need a later release of the agent; upgrade it")
         latents = (bundle.manifest.latents, bundle.manifest.latent_type)
         if hello.encoder_id == bundle.encoder_id and (hello.latents, hello.latent_type) != latents:
             raise CirlocError("the agent's latents are not those of its encoder")

@@ -34,6 +34,7 @@ def legend(bundle: Bundle, addresses: dict[int, str] | None = None) -> pb.Legend
         counter_rate_hz=base.rate_hz,
         counter_bits=base.bits,
         bundle_id=bundle.id,
+        free_clocks=base.free_clocks,
     )
 
 

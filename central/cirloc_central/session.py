@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from cirloc_central.clocks.intake import FreeIntake
 from cirloc_central.joining.assembler import Assembler, Sender
 from cirloc_central.joining.timeline import Stamp, Timeline
 from cirloc_central.joining.untimed import UntimedStream
@@ -27,7 +28,13 @@ class Session:
     """`notify` is called whenever there is a message to send, or the session has ended."""
 
     def __init__(
-        self, hello: pb.Hello, assembler: Assembler, timeline: Timeline, turn: int, now_ns: int
+        self,
+        hello: pb.Hello,
+        assembler: Assembler,
+        timeline: Timeline,
+        turn: int,
+        now_ns: int,
+        intake: FreeIntake | None = None,
     ) -> None:
         self.notify: Callable[[], None] = lambda: None
         self.receiver, self.boot_id = hello.receiver, hello.boot_id
@@ -41,6 +48,7 @@ class Session:
         backlog_s = min(hello.backlog_s or DEFAULT_BACKLOG_S, MOST_BACKLOG_S)
         self._receipts = assembler.connect(self.sender, backlog_s * 10**9, now_ns)
         self._assembler, self._unpacker = assembler, wire.Unpacker()
+        self._add = (intake or assembler).add
         self._untimed = None if hello.HasField("ping") else UntimedStream(timeline)
         self._most_age_ns = round(MOST_AGE_TICKS / timeline.base.rate_hz * 1e9)
         self._live_batches = turn  # so that the agents are answered in turns
@@ -63,7 +71,7 @@ class Session:
             self.notify()
 
     def add(self, batch: pb.Batch, now_ns: int) -> None:
-        self._assembler.add(self.sender, batch, self._stamp(batch, now_ns), self._unpacker, now_ns)
+        self._add(self.sender, batch, self._stamp(batch, now_ns), self._unpacker, now_ns)
         self._batch_ns, self._has_backlog = now_ns, batch.has_backlog
         if not batch.backlog:
             self._live_batches += 1

@@ -214,7 +214,7 @@ class PositionBatch(_message.Message):
     def __init__(self, tag: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., counter: _Optional[_Iterable[int]] = ..., position: _Optional[_Iterable[float]] = ..., radius_m: _Optional[_Iterable[float]] = ..., tracked: _Optional[_Iterable[float]] = ..., velocity: _Optional[_Iterable[float]] = ..., used: _Optional[bytes] = ..., late: bool = ..., missed: _Optional[int] = ..., legend: _Optional[_Union[Legend, _Mapping]] = ..., z_radius_m: _Optional[_Iterable[float]] = ..., tracked_radius_m: _Optional[_Iterable[float]] = ..., time_in_doubt: _Optional[bytes] = ...) -> None: ...
 
 class Legend(_message.Message):
-    __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id", "tag_addresses")
+    __slots__ = ("receivers", "tag_names", "z_assumed", "counter_rate_hz", "counter_bits", "bundle_id", "tag_addresses", "free_clocks")
     class TagNamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -236,6 +236,7 @@ class Legend(_message.Message):
     COUNTER_BITS_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
     TAG_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    FREE_CLOCKS_FIELD_NUMBER: _ClassVar[int]
     receivers: _containers.RepeatedScalarFieldContainer[str]
     tag_names: _containers.ScalarMap[int, str]
     z_assumed: bool
@@ -243,7 +244,8 @@ class Legend(_message.Message):
     counter_bits: int
     bundle_id: str
     tag_addresses: _containers.ScalarMap[int, str]
-    def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ..., tag_addresses: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    free_clocks: bool
+    def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ..., tag_addresses: _Optional[_Mapping[int, str]] = ..., free_clocks: bool = ...) -> None: ...
 
 class PositionColumns(_message.Message):
     __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "z_radius_m", "tracked_radius_m")

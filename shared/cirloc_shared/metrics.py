@@ -88,6 +88,12 @@ def _server(status: ServerStatus) -> Iterator[Family]:
     yield "receiver_heard_ratio", "Share of the latest bursts heard.", each(lambda r: r.heard_share)
     yield "receiver_residual_meters", "Worst reference tag residual.", each(lambda r: r.residual_m)
     yield "receiver_drift_seconds", "Drift since the survey.", each(lambda r: r.drift_ns / 1e9)
+    if any(r.clock for r in status.receivers):
+        rates, beacons = each(lambda r: r.clock.rate_ppm), each(lambda r: r.clock.beacons_per_s)
+        errors = each(lambda r: r.clock.sync_error_ns and r.clock.sync_error_ns / 1e9)
+        yield "receiver_clock_rate_ppm", "Its clock's rate against the median receiver's.", rates
+        yield "receiver_sync_error_seconds", "The standard error of its clock.", errors
+        yield "receiver_beacon_rate_hertz", "Beacons heard a second.", beacons
     yield from _antennas([r.agent for r in status.receivers if r.agent], "receiver_")
 
 

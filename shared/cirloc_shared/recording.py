@@ -1,6 +1,6 @@
 """Recordings: joined bursts in an HDF5 file, read and written in chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
 from cirloc_shared.schema import require
 from cirloc_shared.site import MAX_TAG_ID, Radio, Receiver, ReferenceTag, Site
+from cirloc_shared.timebase import TimeBase
 
 FORMAT = 1
 CHUNK_TAPS = 2_000_000
@@ -34,6 +35,29 @@ class Measurements(Columns):
     window_start: NDArray[np.int64]  # [burst, receiver], hardware ticks
     heard: NDArray[np.bool_]  # [burst, receiver]
 
+    def counters(
+        self, base: TimeBase, taps: NDArray[np.float32] | float = 0.0
+    ) -> NDArray[np.int64]:
+        """[burst, receiver] the counter at `taps` taps into each window, in fine ticks."""
+        return base.counter(self.window_start, taps)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return super(Measurements, type(parts[0])).concatenate(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Synchronised(Measurements):
+    """Windows from free clocks, in site time. One whose clock was not known is not `heard`."""
+
+    fine_ticks: NDArray[np.int32]  # [burst, receiver], by which it starts after `window_start`
+    doubt_m: NDArray[np.float32]  # [burst, receiver], the standard error of that time
+
+    def counters(
+        self, base: TimeBase, taps: NDArray[np.float32] | float = 0.0
+    ) -> NDArray[np.int64]:
+        return (base.counter(self.window_start, taps) + self.fine_ticks) & base.mask
+
 
 @dataclass(frozen=True, slots=True)
 class Labels:
@@ -47,10 +71,12 @@ class Labels:
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """Bursts of the reference tags."""
+    """Bursts of the reference tags. Only free clocks need their tags and times."""
 
     measurements: Measurements
     position: NDArray[np.float64]  # [burst, 3], metres
+    tag: NDArray[np.uint32] | None = None  # [burst]
+    time_s: NDArray[np.float64] | None = None  # [burst], on the clock of the labels' `time_s`
 
 
 class Recording:
@@ -58,6 +84,8 @@ class Recording:
 
     Given a `site`, the recording must be from it, and is seen through it: the receiver axis is
     the site's, matched by name, and a receiver that the file lacks has heard nothing.
+
+    Free clocks' counters are given as they are; `cirloc_training.free_clocks` puts them on one.
     """
 
     def __init__(self, path: Path | str, site: Site | None = None) -> None:
@@ -90,12 +118,22 @@ class Recording:
     ) -> Iterator[tuple[NDArray[np.int64], Measurements]]:
         """Yield the bursts in `rows` (ascending; all by default), each chunk with its rows."""
         rows = np.arange(len(self)) if rows is None else rows
-        step = max(1, CHUNK_TAPS // (len(self.site.receivers) * self.site.radio.taps))
-        for part in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
+        for part in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
             if len(part):
                 with self._blamed():
                     chunk = self._measurements(self._file, slice(part[0], part[-1] + 1))
                 yield part, chunk if len(part) == len(chunk) else chunk[part - part[0]]
+
+    def reference_chunks(self) -> Iterator[Reference]:
+        """All bursts of the reference tags, of which `reference` may be only a sample."""
+        for start in range(0, len(self._places), self._step):
+            with self._blamed():
+                part = self._reference(slice(start, start + self._step))
+            yield part
+
+    @property
+    def _step(self) -> int:
+        return max(1, CHUNK_TAPS // (len(self.site.receivers) * self.site.radio.taps))
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -122,20 +160,33 @@ class Recording:
             _optional(file, "position", (bursts, 3), np.float64),
             _optional(file, "segment", (bursts,), np.int64),
         )
-        places, step = np.empty((0, 3)), 1
+        places, step, ids, self._reference_s = np.empty((0, 3)), 1, None, None
         if "reference" in file:
             count = _check_windows(file["reference"], receivers, taps)[0]
             places = _finite(file["reference"], "position", (count, 3), np.float64)
             step = count * receivers * taps // MAX_REFERENCE_TAPS + 1
-        own = _read_site(file, receivers, taps, places)
+            self._reference_s = _optional(file["reference"], "time_s", (count,), np.float64)
+            if (ids := _optional(file["reference"], "tag", (count,), np.int64)) is not None:
+                fit = ((ids >= 0) & (ids <= MAX_TAG_ID)).all()
+                require(fit, "reference/tag", "ids must fit 32 bits")
+        self._places, self._reference_ids = places, ids
+        own = _read_site(file, receivers, taps, places, ids)
         self.site = site or own
         self._columns = _match(own, self.site)
         self.reference = None
         if len(places):
             # An even stride could skip a tag that sends in turn with others; a sample cannot.
             kept = np.flatnonzero(np.random.default_rng(0).integers(step, size=len(places)) == 0)
-            rows = kept if step > 1 else slice(None)
-            self.reference = Reference(self._measurements(file["reference"], rows), places[rows])
+            self.reference = self._reference(kept if step > 1 else slice(None))
+
+    def _reference(self, rows: slice | NDArray[np.int64]) -> Reference:
+        ids, time_s = self._reference_ids, self._reference_s
+        return Reference(
+            self._measurements(self._file["reference"], rows),
+            self._places[rows],
+            None if ids is None else ids[rows].astype(np.uint32),
+            None if time_s is None else time_s[rows],
+        )
 
     def _measurements(self, group: Any, rows: slice | NDArray[np.int64]) -> Measurements:
         cir, start, heard = (group[name][rows] for name in ("cir", "window_start", "heard"))
@@ -147,7 +198,10 @@ class Recording:
         if cir.dtype != np.int16:
             cir = cir.astype(np.float32, copy=False)
             require(np.isfinite(cir).all(), "cir", "a window that was heard holds NaN or infinity")
-        return Measurements(np.ascontiguousarray(cir), start.astype(np.int64), heard)
+        columns = np.ascontiguousarray(cir), start.astype(np.int64), heard
+        if "fine_ticks" in group and self._columns is None:  # the sample in a model's folder
+            return Synchronised(*columns, group["fine_ticks"][rows], group["doubt_m"][rows])
+        return Measurements(*columns)
 
 
 def checked_dataset(group: Any, name: str, shape: tuple[int | None, ...], kinds: str) -> Any:
@@ -187,7 +241,9 @@ def _optional(
     return _finite(group, name, shape, dtype) if name in group else None
 
 
-def _read_site(file: Any, receivers: int, taps: int, places: NDArray[np.float64]) -> Site:
+def _read_site(
+    file: Any, receivers: int, taps: int, places: NDArray[np.float64], ids: NDArray[np.int64] | None
+) -> Site:
     if "site" in file.attrs:
         site = schema.parse(Site, file.attrs["site"].encode(), "json", "attribute site")
         fits = (len(site.receivers), site.radio.taps) == (receivers, taps)
@@ -199,15 +255,21 @@ def _read_site(file: Any, receivers: int, taps: int, places: NDArray[np.float64]
     rates: Any = {key: float(file.attrs[key]) for key in keys if key in file.attrs}
     positions = _optional(file, "receiver_position", (receivers, 3), np.float64)
     boxes = _optional(file, "obstacles", (None, 2, 3), np.float64)
-    places = np.unique(places, axis=0)[:MAX_REFERENCE_TAGS]
+    named = file.attrs.get("clocks", "shared")
+    clocks: Any = named.decode() if isinstance(named, bytes) else str(named)
+    require(clocks in ("shared", "free"), "clocks", f"is {clocks!r:.60}, not 'shared' or 'free'")
+    places, first = np.unique(places, axis=0, return_index=True)
+    if ids is None or clocks == "shared":  # the reference tags get the last ids that there are
+        ids, first = MAX_TAG_ID - np.arange(len(places)), np.arange(len(places))
+    tags = list(zip(ids[first].tolist(), places.tolist(), strict=True))[:MAX_REFERENCE_TAGS]
+    bits = int(file.attrs.get("counter_bits", 64))
     return Site(
-        Radio(taps=taps, **rates),
+        Radio(taps=taps, counter_bits=bits, clocks=clocks, **rates),
         tuple(
             Receiver(str(i), None if positions is None else tuple(positions[i].tolist()))
             for i in range(receivers)
         ),
-        # The file names no reference tags, so they get the last ids that there are.
-        tuple(ReferenceTag(MAX_TAG_ID - i, tuple(p)) for i, p in enumerate(places.tolist())),
+        tuple(ReferenceTag(tag, tuple(place)) for tag, place in tags),
         obstacles=() if boxes is None else tuple((tuple(a), tuple(b)) for a, b in boxes.tolist()),
     )
 
@@ -216,6 +278,12 @@ def _match(own: Site, site: Site) -> NDArray[np.int64] | None:
     """For each receiver of `site`, its column in the file or -1; None if they are in order."""
     if differences := site.radio.differences(own.radio):
         raise CirlocError(f"is from another radio than expected: {'; '.join(differences)}")
+    if own.radio.clocks != site.radio.clocks:
+        raise CirlocError(f"its clocks are {own.radio.clocks}, not {site.radio.clocks} as expected")
+    if own.radio.clocks == "free" and own.radio.counter_bits != site.radio.counter_bits:
+        raise CirlocError(
+            f"counter_bits is {own.radio.counter_bits}, not {site.radio.counter_bits}"
+        )
     columns = [own.names.index(name) if name in own.names else -1 for name in site.names]
     if sum(column >= 0 for column in columns) < 3:
         raise CirlocError(
@@ -235,15 +303,20 @@ def write_recording(
     path: Path,
     site: Site,
     chunks: Iterable[tuple[Measurements, Labels]],
-    reference: Reference | None = None,
+    reference: Reference | Iterable[Reference] | None = None,
     force: bool = False,
 ) -> int:
-    """Write a recording, whole or not at all, and return the number of its bursts."""
+    """Write a recording, whole or not at all, and return the number of its bursts.
+
+    A `reference` that comes in parts is read after the `chunks`.
+    """
     with atomic(path, force) as draft, h5py.File(draft, "w") as file:
         file.attrs.update(format=FORMAT, site=schema.to_json(site))
         for key in ("sample_rate_hz", "tick_rate_hz", "carrier_hz", "bandwidth_hz"):
             if rate := getattr(site.radio, key):
                 file.attrs[key] = rate
+        if site.radio.clocks == "free":
+            file.attrs.update(clocks="free", counter_bits=site.radio.counter_bits)
         if site.positions is not None:
             file["receiver_position"] = site.positions
         if site.obstacles:
@@ -253,15 +326,14 @@ def write_recording(
                 _append(file, part)
         if "cir" not in file or not len(file["cir"]):
             raise CirlocError(f"there are no bursts to write to {path}")
-        if reference is not None:
-            group = file.create_group("reference")
-            _append(group, reference.measurements)
-            group["position"] = reference.position
+        for each in [reference] if isinstance(reference, Reference) else reference or ():
+            _append(file.require_group("reference"), each.measurements)
+            _append(file["reference"], each, each.__match_args__[1:])
         return len(file["cir"])
 
 
-def _append(group: Any, part: Measurements | Labels) -> None:
-    for name in part.__match_args__:
+def _append(group: Any, part: Measurements | Labels | Reference, names: Sequence[str] = ()) -> None:
+    for name in names or part.__match_args__:
         if (values := getattr(part, name)) is None:
             continue
         if name not in group:

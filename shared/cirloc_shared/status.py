@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from cirloc_shared.schema import OMIT_DEFAULT
+
 
 @dataclass(frozen=True, slots=True)
 class Books:
@@ -31,14 +33,25 @@ class AgentStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class ClockStatus:
+    """A free clock. The first two are None while it is not known."""
+
+    rate_ppm: float | None  # against the median receiver's
+    sync_error_ns: float | None  # its standard error against its neighbours
+    beacons_per_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class ReceiverStatus:
     name: str
-    state: str  # "ok", "offline", "silent", "wild clock", "wrong encoder" or "left out"
+    # "ok", "offline", "silent", "wild clock", "unknown clock", "wrong encoder" or "left out"
+    state: str
     records_per_s: float
     heard_share: float  # of the latest bursts
     residual_m: float | None  # worst disagreement with a reference tag's surveyed place
     drift_ns: float
     agent: AgentStatus | None
+    clock: ClockStatus | None = field(default=None, metadata=OMIT_DEFAULT)
 
 
 @dataclass(frozen=True, slots=True)

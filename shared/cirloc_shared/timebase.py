@@ -12,6 +12,8 @@ from cirloc_shared.site import Radio
 LIGHT_M_PER_S = 299_792_458.0
 GATE_S = 10e-6
 """Records of one tag that lie this close together are one burst."""
+FREE_GATE_S = 200e-6
+"""The same for free clocks, which are known only roughly when their records are joined."""
 
 Ticks = TypeVar("Ticks", int, NDArray[np.int64])
 
@@ -33,6 +35,7 @@ class TimeBase:
     bits: int
     rate_hz: float  # fine ticks a second
     per_tap: float  # fine ticks a tap
+    free_clocks: bool = False
 
     @classmethod
     def of(cls, radio: Radio) -> "TimeBase":
@@ -40,7 +43,15 @@ class TimeBase:
         rate_hz = radio.tick_rate_hz * 2**shift
         # 56 bits last for days, and leave an int64 room to count wraps for years.
         bits = min(radio.counter_bits + shift, 56)
-        return cls(shift, bits, rate_hz, rate_hz / radio.sample_rate_hz)
+        return cls(shift, bits, rate_hz, rate_hz / radio.sample_rate_hz, radio.clocks == "free")
+
+    @property
+    def gate_s(self) -> float:
+        return FREE_GATE_S if self.free_clocks else GATE_S
+
+    @property
+    def gate(self) -> int:
+        return self.ticks(self.gate_s)
 
     @property
     def mask(self) -> int:
@@ -61,9 +72,12 @@ class TimeBase:
         self, window_start: NDArray[np.int64], taps: NDArray[np.float32] | float = 0.0
     ) -> NDArray[np.int64]:
         """The counter at `taps` taps into windows that start at `window_start` hardware ticks."""
-        inside = np.rint(np.multiply(taps, self.per_tap, dtype=np.float64)).astype(np.int64)
-        counter: NDArray[np.int64] = ((window_start << self.shift) + inside) & self.mask
+        counter: NDArray[np.int64] = ((window_start << self.shift) + self.of_taps(taps)) & self.mask
         return counter
+
+    def of_taps(self, taps: NDArray[np.float32] | float) -> NDArray[np.int64]:
+        ticks: NDArray[np.float64] = np.rint(np.multiply(taps, self.per_tap, dtype=np.float64))
+        return ticks.astype(np.int64)
 
     def relative_m(
         self, t_cir: NDArray[np.int64], heard: NDArray[np.bool_], offset_s: NDArray[np.float64]

@@ -13,7 +13,9 @@ import time
 from pathlib import Path
 
 import h5py
+import numpy as np
 
+from cirloc_shared.preparation import LinkPreparer
 from tests.benchmarks.accuracy import run
 
 FIRST_DAY_S = 10
@@ -26,7 +28,12 @@ ROWS = {
     "other-part": ("train {data}/survey.h5 --holdout 0-7 --from {out}/part-model", "walks"),
     "both": ("train {data}/survey.h5 {data}/traffic.h5", "walks"),
     "later": ("train {data}/later-traffic.h5 --from {out}/both-model", "later-walks"),
+    "uwb-first-day": ("survey-free {out}/uwb-first-day.h5", "uwb-walks"),
+    "uwb": ("train {data}/uwb-traffic.h5", "uwb-walks"),
+    "uwb-16-first-day": ("survey-free {out}/uwb-16-first-day.h5", "uwb-16-walks"),
+    "uwb-16": ("train {out}/uwb-16-traffic.h5", "uwb-16-walks"),
 }
+FEW_TAPS, FEW_LEAD_TAPS = 16, 4
 
 
 def copy_start(source, target, seconds):
@@ -38,6 +45,41 @@ def copy_start(source, target, seconds):
             copy_start(item, target.create_group(name), seconds)
         else:
             target[name] = item[:][early] if len(item) == len(early) else item[:]
+
+
+def copy_few_taps(source, target):
+    """Copy a group with only the taps around each first path, as a board would send them."""
+    target.attrs.update(source.attrs)
+    for name, item in source.items():
+        if isinstance(item, h5py.Group):
+            copy_few_taps(item, target.create_group(name))
+        elif name not in ("cir", "window_start"):
+            target[name] = item[:]
+    cir, radio = source["cir"][:], source.file.attrs
+    windows = cir.reshape(-1, *cir.shape[2:])
+    edge_taps = LinkPreparer(cir.shape[2], 1, 0.0)(windows).shift_taps.reshape(cir.shape[:2])
+    first = (np.rint(edge_taps).astype(int) - FEW_LEAD_TAPS).clip(0, cir.shape[2] - FEW_TAPS)
+    kept = first[..., None] + np.arange(FEW_TAPS)
+    target["cir"] = np.take_along_axis(cir, kept[..., None], axis=2)
+    ticks = source["window_start"][:] + first * round(
+        radio["tick_rate_hz"] / radio["sample_rate_hz"]
+    )
+    target["window_start"] = ticks % 2 ** int(radio["counter_bits"])
+
+
+def prepare(data, out, rows):
+    """Write the recordings that are made from the plant's."""
+    if any("uwb-16" in name for name in rows):
+        for part in ("traffic", "walks"):
+            copy(copy_few_taps, data / f"uwb-{part}.h5", out / f"uwb-16-{part}.h5")
+    for name in (name for name in rows if name.endswith("first-day")):
+        traffic = (out if "16" in name else data) / f"{name.replace('first-day', 'traffic')}.h5"
+        copy(copy_start, traffic, out / f"{name}.h5", FIRST_DAY_S)
+
+
+def copy(how, source, target, *arguments):
+    with h5py.File(source) as whole, h5py.File(target, "w") as part:
+        how(whole, part, *arguments)
 
 
 def timed(*words):
@@ -58,8 +100,7 @@ def cells(scores):
 
 def main(data, out, rows):
     out.mkdir(exist_ok=True)
-    with h5py.File(data / "traffic.h5") as whole, h5py.File(out / "first-day.h5", "w") as start:
-        copy_start(whole, start, FIRST_DAY_S)
+    prepare(data, out, rows)
     print("| row | located |" + " error | in radius | wrong | z error |" * 2 + " cost |")
     for name in rows:
         (command, scored), bundle, cost = ROWS[name], out / name, ""
@@ -69,7 +110,8 @@ def main(data, out, rows):
             run("split-model", out / f"{name}-model", "--out", bundle)
         elif not bundle.exists():
             cost = timed(*words, "--out", bundle)
-        printed = run("cirloc", "evaluate", bundle, data / f"{scored}.h5", "--skip-s", 2, "--json")
+        walks = (out if "16" in scored else data) / f"{scored}.h5"
+        printed = run("cirloc", "evaluate", bundle, walks, "--skip-s", 2, "--json")
         scores = json.loads(printed)
         row = [name, f"{scores['located']:.2%}", *cells(scores), *cells(scores["tracked"]), cost]
         print(f"| {' | '.join(row)} |", flush=True)

@@ -8,7 +8,7 @@ from pprint import pprint
 
 import click
 
-from tests.virtual.plan import draw
+from tests.virtual.plan import draw, draw_free
 from tests.virtual.site import simulate
 
 
@@ -16,16 +16,18 @@ from tests.virtual.site import simulate
 @click.option("--seeds", default=10_000, help="How many to run.")
 @click.option("--first", default=0, help="The first of them.")
 @click.option("--seed", type=int, help="Show this one's plan, and run it alone.")
-def main(seeds, first, seed):
+@click.option("--free", is_flag=True, help="Let the clocks run free.")
+def main(seeds, first, seed, free):
+    drawn = draw_free if free else draw
     logging.disable()
     if seed is not None:
-        pprint(plan := draw(seed))
+        pprint(plan := drawn(seed))
         witness = simulate(plan)
         click.echo(f"passed: {len(witness.publications)} bursts, dropped {dict(witness.dropped)}")
         return
     failed, kinds, positions = 0, Counter(), Counter()
     for each in range(first, first + seeds):
-        plan = draw(each)
+        plan = drawn(each)
         kinds.update({fault.kind for fault in plan.faults})
         try:
             for first_time, *repeats in simulate(plan).publications.values():

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cirloc_shared.epochs import SETTLE_NS
-from tests.virtual.plan import OF_CLOCKS, OF_THE_SERVER, OUTAGES
-from tests.virtual.stand_ins import BURST, CABLE_TICKS, VERSION
+from tests.virtual.plan import OF_CLOCKS, OF_FREE_CLOCKS, OF_THE_SERVER, OUTAGES
+from tests.virtual.stand_ins import BURST, CABLE_TICKS, FIRST_BEACON, VERSION
 
 UTC_NS = 1_800_000_000 * 10**9
 UTC_ERROR_S = 0.05
@@ -41,6 +41,7 @@ class Witness:
         self._acknowledged = np.zeros(site.air.heard.shape, bool)
         self._stored, self._given_up = Counter(), 0
         self._arrived = Counter()  # records, by server
+        self._first_s = {}  # the time of the earliest record, by server and receiver
 
     def time_s(self, burst):
         return self._air.time_s[burst]
@@ -58,6 +59,8 @@ class Witness:
             self._in_flight[stream, batch.backlog].append((batch.sequence, bursts))
             self._acknowledged[bursts, receiver] = False
             self._arrived[stream.server] += len(bursts)
+            key, first_s = (stream.server, receiver), self._air.time_s[bursts.min()]
+            self._first_s[key] = min(first_s, self._first_s.get(key, np.inf))
             if latents[0, VERSION] not in self._site.versions[-2:]:
                 self._sent[bursts, receiver] = NOT_SENT  # a restarted server keeps two bundles
 
@@ -101,7 +104,11 @@ class Witness:
 
     def server_ended(self, server):
         books = server.engine.assembler.books()
-        assert books.received == self._arrived[server], "the server miscounts what it received"
+        # With free clocks, a batch may wait outside the books until its stream ends.
+        uncounted = self._arrived[server] - books.received
+        assert uncounted >= 0 if self._plan.free else not uncounted, (
+            "received records are miscounted"
+        )
         assert books.received == books.done + books.waiting + sum(books.dropped.values()), books
         own = (p for each in self.publications.values() for p in each if p.server is server)
         assert books.done == sum(each.used.sum() for each in own), "fused records are miscounted"
@@ -130,7 +137,7 @@ class Witness:
 
     def _check_times(self):
         air, spans = self._air, []
-        for fault in self._plan.of_kind(*LIKE_STEPS):  # a silent FPGA shows its step afterwards
+        for fault in self._plan.of_kind(*LIKE_STEPS, "restart"):  # a silent FPGA shows it later
             shown = [f.end for f in self._plan.of_kind("silent fpga") if f.start < fault.end]
             spans.append((fault.start, max([fault.end, *shown]) + 2 * SETTLE_S + 1))
         for burst, publications in self.publications.items():
@@ -144,12 +151,17 @@ class Witness:
                     assert abs(error_s) <= UTC_ERROR_S, f"burst {burst}: UTC is {error_s:.3f} s off"
                 ticks = int(air.ticks[burst]) + int(each.used.argmax()) * CABLE_TICKS
                 counter = (ticks << air.base.shift) & air.base.mask
-                assert each.counter == counter, f"burst {burst}: its counter is wrong"
+                assert each.counter == counter or self._plan.free, (
+                    f"burst {burst}: its counter is wrong"
+                )
 
     def _check_whole(self):
         sent, air, plan = self._sent, self._air, self._plan
         versions = range(sent.max(initial=0) + 1)
         locatable = np.max([(sent == version).sum(axis=1) for version in versions], 0) >= air.needs
+        if plan.free:  # a link whose clock is in doubt is left out
+            sent = np.where(self._unknown_clocks(), NOT_SENT, sent)
+            locatable &= (sent != NOT_SENT).sum(axis=1) >= air.needs
         promised, calm = ~self._during(self._beyond_the_promise()), ~self._during(self._troubles())
         shed = self._during([(f.start - plan.backlog - 9, f.end) for f in plan.of_kind("overload")])
         shed = (shed | bool(plan.held_bytes)) & bool(self.dropped["overload"])
@@ -173,8 +185,27 @@ class Witness:
     def _troubles(self):
         """Outside these spans, every burst must be live and whole."""
         margin_s = self._plan.period + self._plan.deadline
-        faults = self._plan.of_kind(*OUTAGES, *LIKE_STEPS, "silent fpga", "upgrade")
-        return [(f.start - 2 * margin_s, f.end + margin_s + 2 * SETTLE_S) for f in faults]
+        faults = self._plan.of_kind(*OUTAGES, *LIKE_STEPS, *OF_FREE_CLOCKS, "silent fpga", "upgrade")
+        spans = [(f.start - 2 * margin_s, f.end + margin_s + 2 * SETTLE_S) for f in faults]
+        return spans + [(0, 2 * SETTLE_S)] * self._plan.free
+
+    def _unknown_clocks(self):
+        """[burst, receiver], true unless it sent several of the latest beacons, and the last."""
+        air, plan = self._air, self._plan
+        beacons = np.flatnonzero(air.tag >= FIRST_BEACON)
+        sent = self._sent[beacons] != NOT_SENT
+        sent &= sent.sum(axis=1, keepdims=True) > plan.receivers / 2
+        count = np.vstack([np.zeros(plan.receivers), sent.cumsum(axis=0)])
+        before = air.time_s[beacons].searchsorted(air.time_s)
+        unknown = count[before] - count[np.maximum(before - 8, 0)] < 6
+        unknown |= plan.beacon > 1  # with so few, one missed beacon is too many
+        unknown |= count[before] == count[np.maximum(before - 1, 0)]
+        # Clocks are found anew after a restart, on a new server, and when beacons have been shed.
+        anew = plan.of_kind("restart", "server crash", "overload")
+        starts = [*self._first_s.values(), *(fault.end for fault in anew)]
+        spans = [(each - plan.period, each + plan.period + 4 * plan.beacon) for each in starts]
+        unknown[self._during(spans)] = True
+        return unknown
 
     def _beyond_the_promise(self):
         """Outages that are longer than the agents' backlog, and the moments of a reset."""

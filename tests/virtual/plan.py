@@ -13,6 +13,9 @@ OF_THE_SERVER = ("server crash", "server freeze", "starvation")
 OUTAGES = ("stall", "cut", "agent freeze", "agent crash", *OF_THE_SERVER)
 OF_CLOCKS = ("reset", "wild watermark", "wild clock")
 OTHERS = ("silent fpga", "no tags", "upgrade", "full disk", "overload")
+OF_FREE_CLOCKS = ("restart", "lost beacons")
+BEACONS = 3
+"""With free clocks, so many reference tags follow the plan's other tags."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,12 @@ class Plan:
     first_wrap: float = 2.0  # when the counter first wraps
     latency: float = 0.002  # of a message, at most
     untimed: tuple[int, ...] = ()  # receivers whose agents speak as those of release 0.1.0
+    beacon: float = 0.2  # between a reference tag's bursts, if the clocks are free
     faults: tuple[Fault, ...] = field(default=())
+
+    @property
+    def free(self):
+        return self.radio.clocks == "free"
 
     def of_kind(self, *kinds):
         return [fault for fault in self.faults if fault.kind in kinds]
@@ -92,6 +100,19 @@ def draw(seed):
     return plan
 
 
+def draw_free(seed):
+    """The same site on free clocks, whose receivers restart and lose beacons."""
+    rng, plan = random.Random(seed), draw(seed)
+    faults = [fault for fault in plan.faults if fault.kind not in OF_CLOCKS]
+    for kind in rng.choices(OF_FREE_CLOCKS, k=rng.randint(0, 2)):
+        (fault,) = _fault(rng, kind, plan)
+        faults.append(replace(fault, length=0.0) if kind == "restart" else fault)
+    faults = [fault for fault in faults if not _unseen(fault, faults, plan)]
+    faults.sort(key=lambda fault: fault.start)
+    radio, beacon = replace(plan.radio, clocks="free"), rng.choice([0.2, 0.5])
+    return replace(plan, radio=radio, beacon=beacon, untimed=(), faults=tuple(faults))
+
+
 def _fault(rng, kind, plan):
     start = rng.uniform(0.7, plan.seconds * 0.7)
     length = min(rng.uniform(0.05, 1) ** 2 * plan.seconds, plan.seconds - start)
@@ -128,7 +149,7 @@ def _unseen(fault, faults, plan):
         s.start - margin < fault.start < s.end + margin for s in steps
     ):
         return True
-    return fault.kind in OF_CLOCKS and any(
+    return fault.kind in (*OF_CLOCKS, "restart") and any(
         each.kind == "agent freeze" and each.start - margin < edge < each.end + margin
         for each in faults
         for edge in (fault.start, fault.end)

@@ -11,24 +11,30 @@ from cirloc_shared.bundle import Bundle, EncoderEntry, Manifest, sha256
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.columns import LOCATED, UNLIKE_SURVEY, Columns, Records, Tracks
 from cirloc_shared.preparation import Preparation
-from cirloc_shared.site import Receiver, Site
-from cirloc_shared.timebase import TimeBase
+from cirloc_shared.site import Receiver, ReferenceTag, Site
+from cirloc_shared.timebase import TimeBase, unwrap
+from tests.virtual.plan import BEACONS
 
 BURST, RECEIVER, NEEDS, VERSION = range(4)
 """The latents: which burst, from whom, how many links the head needs, and of which encoder."""
 CABLE_TICKS = 7
 """Receiver r hears a burst r times so many hardware ticks after receiver 0."""
+FIRST_BEACON = 900
+SYNC_S = 100e-9
+"""No link of a free clock may be further from the others of its burst."""
 
 
 @cache
 def bundle(radio, receivers, version):
     names, content = [str(r) for r in range(receivers)], b"%d" % version
+    beacons = [ReferenceTag(FIRST_BEACON + i, (i, 0, 0)) for i in range(BEACONS)]
+    beacons *= radio.clocks == "free"
     manifest = Manifest(
-        Site(radio, tuple(map(Receiver, names))),
+        Site(radio, tuple(map(Receiver, names)), tuple(beacons)),
         "stand-in",
         "solver",
         Preparation("timing"),
-        Calibration(),
+        Calibration(baseline_m={str(tag.id): dict.fromkeys(names, 0.0) for tag in beacons}),
         height_m=1.0,
         latents=4,
         latent_type="float32",
@@ -73,16 +79,21 @@ class Fixes(Columns):
 class Fuser:
     def __init__(self, loaded):
         self._version = version_of(loaded)
-        self._cable = CABLE_TICKS << TimeBase.of(loaded.manifest.site.radio).shift
+        base = self._base = TimeBase.of(loaded.manifest.site.radio)
+        # A free clock takes its cable in.
+        self._cable = 0 if base.free_clocks else CABLE_TICKS << base.shift
+        self._most_apart = base.ticks(SYNC_S) if base.free_clocks else 0
 
     def __call__(self, bursts, drift_s):
         latents, empty = bursts.latents, ~bursts.heard
-        first = latents[:, :1]
+        one = np.arange(len(bursts))[:, None], bursts.heard.argmax(axis=1)[:, None]
+        first = latents[one]
         assert (empty | (latents[..., VERSION] == self._version)).all(), "another encoder's latents"
         assert (empty | (latents[..., BURST] == first[..., BURST])).all(), "two bursts are mixed"
         assert (latents[..., RECEIVER] == bursts.receiver).all(), "a link has the wrong receiver"
         sent = bursts.t_cir - bursts.receiver * np.int64(self._cable)
-        assert (empty | (sent == sent[:, :1])).all(), "links of two clocks are mixed"
+        apart = np.abs(unwrap(sent - sent[one], 0, self._base.bits))
+        assert (empty | (apart <= self._most_apart)).all(), "links of two clocks are mixed"
         enough = bursts.heard.sum(axis=1) >= first[:, 0, NEEDS]
         refusal, radius_m = np.where(enough, LOCATED, UNLIKE_SURVEY), first[:, 0, NEEDS]
         return Fixes(first[:, 0, :3], radius_m, radius_m, refusal.astype(np.uint8))
@@ -128,5 +139,6 @@ def installed():
     with ExitStack() as stack:
         stack.enter_context(patch("cirloc_edge.changeover.Encoder", Encoder))
         parts = {"Fuser": Fuser, "Tracker": Tracker, "Misfit": Idle}
+        parts["with_doubt"] = lambda fixes, doubt_m: fixes
         stack.enter_context(patch.multiple("cirloc_central.locating.pipeline", **parts))
         yield

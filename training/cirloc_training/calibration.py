@@ -56,7 +56,7 @@ def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
     prepared = Preparation("timing").preparer(site.radio)(windows)
     heard = measurements.heard & prepared.usable.reshape(shape)
     shift_taps = np.where(heard, prepared.shift_taps.reshape(shape), 0)
-    t_cir = base.counter(measurements.window_start, shift_taps)
+    t_cir = measurements.counters(base, shift_taps)
     metres = base.relative_m(t_cir, heard, np.zeros(shape[1])).astype(np.float64)
     return np.where(heard & (heard.sum(axis=1, keepdims=True) > 1), metres, np.nan)
 

@@ -44,7 +44,7 @@ class Exemplifier:
         shape = bursts.heard.shape
         prepared = self._prepare(bursts.cir.reshape(-1, self._radio.taps, 2))
         heard = bursts.heard & prepared.usable.reshape(shape)
-        t_cir = self._base.counter(bursts.window_start, prepared.shift_taps.reshape(shape))
+        t_cir = bursts.counters(self._base, prepared.shift_taps.reshape(shape))
         features = prepared.features
         if self._design:
             features = correlation_image(bursts, self._radio, self._offset_s, self._design.image)

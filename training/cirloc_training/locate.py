@@ -11,19 +11,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from cirloc_central.clocks.doubt import with_doubt
 from cirloc_central.locating.fusion import Fuser
 from cirloc_central.locating.tracking import Tracker
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import REFUSALS, Bursts, Columns, Fixes, Tracks, Windows
-from cirloc_shared.recording import Labels, Measurements, Recording
+from cirloc_shared.recording import Labels, Measurements, Recording, Synchronised
 from cirloc_shared.tables import write_table
+from cirloc_training.free_clocks import open_recording
 from cirloc_training.reordering import reordered
 from cirloc_training.splits import Rows, held_out
 
 
 class Chain:
-    """Every receiver's encoder, and the head. Open recordings through `manifest.site`."""
+    """Every receiver's encoder, and the head. Use `open_recording(path, manifest)` with it."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.manifest = bundle.manifest
@@ -32,7 +34,7 @@ class Chain:
 
     def __call__(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Fixes:
         """Give each burst's `tag` (0 by default), since the site may know its height."""
-        return self.fuse(self.encode(measurements, tag))
+        return allow_for_clocks(self.fuse(self.encode(measurements, tag)), measurements)
 
     def encode(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Bursts:
         """What the join would make of the agents' records."""
@@ -45,13 +47,23 @@ class Chain:
                 Windows(tag[rows], measurements.window_start[at], measurements.cir[at])
             )
             rows, records = rows[usable], records[usable]
-            links.append((rows, np.full(len(rows), receiver), records.t_cir, records.latents))
+            t_cir = records.t_cir
+            if isinstance(measurements, Synchronised):
+                t_cir = t_cir + measurements.fine_ticks[rows, receiver]
+            links.append((rows, np.full(len(rows), receiver), t_cir, records.latents))
         return Bursts.from_links(tag, *map(np.concatenate, zip(*links, strict=True)))
 
     def over(self, recording: Recording, rows: Rows | None = None) -> Fixes:
         """The fixes of `rows` (all by default) of a recording."""
         tag = recording.labels.tag
         return Fixes.concatenate([self(chunk, tag[part]) for part, chunk in recording.chunks(rows)])
+
+
+def allow_for_clocks(fixes: Fixes, measurements: Measurements) -> Fixes:
+    """Widen the radii by the doubt of free clocks."""
+    if isinstance(measurements, Synchronised):
+        return with_doubt(fixes, measurements.doubt_m)
+    return fixes
 
 
 def track(
@@ -99,7 +111,7 @@ def locate(
             reasons.update(dict(zip(REFUSALS, counts, strict=False)))
             yield _csv_columns(part, recording.labels)
 
-    with Recording(source, chain.manifest.site) as recording:
+    with open_recording(source, chain.manifest) as recording:
         write_table(out, table(recording), force)
     return +reasons
 
@@ -110,7 +122,8 @@ def _tracked(chain: Chain, recording: Recording, rows: Rows, scratch: Path) -> I
 
     def fuse(part: Rows, measurements: Measurements) -> _Fused:
         bursts = chain.encode(measurements, labels.tag[part])
-        return _Fused(part, bursts.heard.sum(axis=1), chain.fuse(bursts))
+        fixes = allow_for_clocks(chain.fuse(bursts), measurements)
+        return _Fused(part, bursts.heard.sum(axis=1), fixes)
 
     def add_tracks(fused: _Fused) -> _Tracked:
         tag, time_s = labels.tag[fused.row], labels.time_s[fused.row]

@@ -7,8 +7,8 @@ from typing import Any
 
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import check_output
-from cirloc_shared.recording import Recording
 from cirloc_training.card import CARD, read_card
+from cirloc_training.free_clocks import open_like, open_recording
 from cirloc_training.links.training import train_by_link
 from cirloc_training.model import Model
 from cirloc_training.settings import Settings
@@ -35,8 +35,10 @@ def train(
     if encoder is not None and (parent or settings.latents is not None):
         raise CirlocError("an encoder of your own sets the latents of a new, distributed model")
     with ExitStack() as stack:
-        recordings = [stack.enter_context(Recording(paths[0], settings.site))]
-        recordings += [stack.enter_context(Recording(p, recordings[0].site)) for p in paths[1:]]
+        recordings = [stack.enter_context(open_recording(paths[0], settings.site))]
+        recordings += [stack.enter_context(open_like(p, recordings[0])) for p in paths[1:]]
+        if settings.arch == "paper" and recordings[0].site.radio.clocks == "free":
+            raise CirlocError("--arch paper sends no arrival times, which free clocks need")
         names = [fingerprint(recording) for recording in recordings]
         for index, recording in enumerate(recordings):
             if names[index] in names[:index]:

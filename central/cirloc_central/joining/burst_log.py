@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from cirloc_central.joining.join import FAR, by_tag_and_time
 from cirloc_shared.columns import Columns
-from cirloc_shared.timebase import GATE_S, TimeBase
+from cirloc_shared.timebase import TimeBase
 
 MAX_BURSTS = 3_000_000
 """A minute at the full rate, twice what an agent keeps for an outage by default: 60 MB."""
 BLOCK = 4096
 SAME_NS = 900_000_000
 """Two hosts' times for one burst differ by less. It is under half of the shortest wrap."""
+SAME_TIME_NS = 20_000_000
+"""Two runs of a server, or two whose clocks NTP sets, agree on a burst's time within this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class BurstLog:
 
     def __init__(self, base: TimeBase, most: int = MAX_BURSTS, same_ns: int = SAME_NS) -> None:
         self.forgotten_ns = -FAR  # of the bursts up to this time, nothing can be said
-        self._gate, self._wrap = base.ticks(GATE_S), base.mask + 1
+        self._gate, self._wrap = base.gate, base.mask + 1
         self._most, self._same_ns, self._latest_ns = most, same_ns, -FAR
         self._blocks = deque[BurstIds]()
         self._filled = BLOCK  # rows of the last block
@@ -105,3 +107,17 @@ class BurstLog:
             last_ns = int(self._blocks.popleft().when_ns.max())
             self.forgotten_ns = max(self.forgotten_ns, last_ns + self._same_ns)
             self._lowest, self._highest = self._lowest[1:], self._highest[1:]
+
+
+class TimeLog(BurstLog):
+    """For free clocks, whose counters differ between servers: it goes by tag and time alone."""
+
+    def __init__(self, most: int = MAX_BURSTS) -> None:
+        super().__init__(TimeBase(0, 60, 1e9, 1), most, SAME_TIME_NS)
+        self._gate = SAME_TIME_NS
+
+    def add(self, ids: BurstIds) -> None:
+        super().add(BurstIds(ids.tag, ids.when_ns % self._wrap, ids.when_ns))
+
+    def holds(self, ids: BurstIds) -> NDArray[np.bool_]:
+        return super().holds(BurstIds(ids.tag, ids.when_ns % self._wrap, ids.when_ns))

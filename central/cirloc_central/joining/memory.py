@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.joining.burst_log import BLOCK, BurstIds, BurstLog
+from cirloc_central.joining.burst_log import BLOCK, BurstIds, BurstLog, TimeLog
 from cirloc_central.joining.join import FAR
 from cirloc_central.joining.store import OpenBursts
 from cirloc_shared.tag_table import MAX_TAGS, TagTable
-from cirloc_shared.timebase import GATE_S, TimeBase
+from cirloc_shared.timebase import TimeBase
 
 MOST_DEFERRED = 200_000
 """They matter only while a burst could still be live: three seconds at the full rate."""
@@ -40,15 +40,15 @@ class Memory:
     def __init__(self, base: TimeBase, started_ns: int, recalled: Recalled | None = None) -> None:
         self._fused, self._deferred = BurstLog(base), BurstLog(base, MOST_DEFERRED)
         same_ns = min(CLOCK_STEP_NS, round(0.45 * base.wrap_ns))
-        self._recalled, self._recalled_until_ns = BurstLog(base, FAR, same_ns), -FAR
-        self._forgotten_ns = -FAR
+        self._recalled = TimeLog(FAR) if base.free_clocks else BurstLog(base, FAR, same_ns)
+        self._recalled_until_ns = self._forgotten_ns = -FAR
         if recalled and len(recalled.ids):
             self._recalled.add(recalled.ids)
             self._recalled_until_ns = started_ns
             # A wall clock that has been set back must not make new bursts look forgotten.
             self._forgotten_ns = min(recalled.forgotten_ns, started_ns - CLOCK_STEP_NS)
         self._tags, self._latest = TagTable(), np.full(MAX_TAGS, -FAR)  # of the live positions
-        self._gate, self._doubt = base.ticks(GATE_S), base.ticks(DOUBT_S)
+        self._gate, self._doubt = base.gate, base.ticks(DOUBT_S)
         self._fused_until = self._deferred_until = -FAR  # site time
         self._unfiled: list[tuple[BurstIds, NDArray[np.int64], NDArray[np.bool_]]] = []
         self._unfiled_count = 0

@@ -14,7 +14,7 @@ from cirloc_central.joining.join import FAR, Join, stable_order
 from cirloc_central.joining.spans import Spans
 from cirloc_central.joining.timeline import Trust
 from cirloc_shared.columns import Records
-from cirloc_shared.timebase import GATE_S, TimeBase
+from cirloc_shared.timebase import TimeBase
 
 BUCKET_BITS = 30
 """Held links are filed by site time, in buckets of 17 to 34 ms."""
@@ -88,7 +88,7 @@ class OpenBursts:
             pairs = clock << 32 | links.records.tag
             key = np.unique(pairs, return_inverse=True)[1].astype(np.uint32)
         receiver = links.origin("receiver").astype(np.int16)[source]
-        join = self.join = Join(links.records, receiver, base.ticks(GATE_S), key)
+        join = self.join = Join(links.records, receiver, base.gate, key)
         # From here on, all is [burst]. Recent links' rows are about in the order of arrival.
         first = best = join.least(source)
         self.undecided, self.has_backlog = np.ones(len(join), bool), np.zeros(len(join), bool)
@@ -131,7 +131,7 @@ class Store:
         self.shed = Spans()  # no burst that begins in or near these is fused
         self._newest = -FAR  # of the batches that were added, the latest one's first link
         self.retried_until = self.shedding_until_ns = -FAR  # kept from one round to the next
-        self._base, self.gate = base, base.ticks(GATE_S)
+        self._base, self.gate = base, base.gate
         self._recent: list[Links] = []
         self._added: list[_Batch] = []
         self._buckets = defaultdict[int, list[Links]](list)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from cirloc_central.clocks.doubt import with_doubt
+from cirloc_central.clocks.live import LiveClocks
 from cirloc_central.joining.locator import NO_MODEL, REFERENCE_TAG, Located
 from cirloc_central.locating.drift import Drift
 from cirloc_central.locating.fusion import Fuser
@@ -31,6 +33,7 @@ class Pipeline:
         self.drift, self.tracker = Drift(manifest), Tracker(manifest)
         self._misfit, self._unlocated = Misfit(manifest), Unlocated(manifest.site)
         self._fuser = None if manifest.head == "none" else Fuser(bundle)
+        self.clocks = LiveClocks(manifest) if manifest.site.radio.clocks == "free" else None
         self._heard, self._bursts = np.zeros(len(self.names)), 0.0  # of late
 
     def locate(self, bursts: Bursts, working: float | None) -> Located:
@@ -41,8 +44,10 @@ class Pipeline:
         if working is not None:
             self._heard += np.bincount(bursts.receiver[bursts.heard], minlength=len(self.names))
             self._bursts += len(bursts)
-            if reference.any():
-                self.drift.observe(bursts[reference])
+        if self.clocks:
+            bursts, doubt_m = self.clocks.synchronise(bursts, reference, working is not None)
+        if working is not None and reference.any():
+            self.drift.observe(bursts[reference])
         if self._fuser is None:
             return Located(reason, bursts[:0], None)
         if left_out := np.count_nonzero(self.drift.left_out):
@@ -52,7 +57,10 @@ class Pipeline:
         tag, rows, fixes = bursts.tag, np.flatnonzero(reason == LOCATED), None
         bursts = bursts if len(rows) == len(bursts) else bursts[rows]
         if len(rows):
-            fixes = self._fuser(bursts, self.drift.drift_m / LIGHT_M_PER_S)
+            if self.clocks:  # they have taken in any drift
+                fixes = with_doubt(self._fuser(bursts, 0.0), doubt_m[rows])
+            else:
+                fixes = self._fuser(bursts, self.drift.drift_m / LIGHT_M_PER_S)
             reason[rows] = fixes.refusal
             if fixes.refusal.any():
                 bursts, fixes = bursts[fixes.located], fixes[fixes.located]
@@ -70,6 +78,8 @@ class Pipeline:
         disturbed = self.drift.update(now_s, listening=working >= 0.5)
         self._misfit.update(0.0 if disturbed or working < MOSTLY_WORKING else working)
         self._unlocated.update(now_s)
+        if self.clocks:
+            self.clocks.update(now_s)
         if self._bursts > 100:
             self._heard *= HEARD_DECAY
             self._bursts *= HEARD_DECAY

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from cirloc_central.clocks.live import COUNTED_S, LEAST_BEACON_HZ
 from cirloc_central.engine import Engine
 from cirloc_central.joining.progress import LATE_NS
 from cirloc_central.session import Session
@@ -26,6 +27,7 @@ _TROUBLE = {
     "offline": "has no agent connected",
     "silent": "gets nothing from its FPGA or board",
     "wild clock": "has a clock that disagrees with the others'",
+    "unknown clock": "hears too few beacons, and is left out until its clock is known",
     "wrong encoder": "has another encoder than the server's",
     "left out": "is left out until its timing fits the reference tags again",
 }
@@ -40,6 +42,7 @@ class Monitor:
         self._engine, self._other_alarms = engine, other_alarms
         self._updated_s = self._kept_up_s = now_ns * 1e-9
         self._last_ok_s: dict[str, float] = {}
+        self._settled_s: dict[str, float] = {}  # from when its count of beacons means something
         self._counts, self._rates = Counter[str](), dict[str, float]()
         self._latency_ms = 0.0
         self._shed, self._shed_s = 0, -math.inf
@@ -105,6 +108,7 @@ class Monitor:
             None if math.isnan(residual_m) else residual_m,
             float(pipeline.drift.drift_m[index] / LIGHT_M_PER_S * 1e9),
             session.health if session else None,
+            pipeline.clocks.status(index) if pipeline.clocks else None,
         )
 
     def _alarms(self, states: dict[str, str], now_s: float) -> Iterator[Alarm]:
@@ -113,6 +117,13 @@ class Monitor:
                 self._last_ok_s[name] = now_s
             elif now_s > self._last_ok_s.setdefault(name, now_s) + PERSISTING_S:
                 yield Alarm(state, name, f"receiver {name} {_TROUBLE[state]}")
+        if clocks := self._engine.current.clocks:
+            for (name, state), rate_hz in zip(states.items(), clocks.beacon_hz, strict=True):
+                if state != "ok":
+                    self._settled_s[name] = now_s + COUNTED_S
+                elif rate_hz < LEAST_BEACON_HZ and now_s > self._settled_s.get(name, 0):
+                    heard = f"{rate_hz:.1f} a second, and should hear {LEAST_BEACON_HZ:g} or more"
+                    yield Alarm("beacons", name, f"receiver {name} hears too few beacons: {heard}")
         if now_s < self._shed_s + OVERLOAD_S:
             yield Alarm(
                 "overload", "server", "overload: the server cannot keep up, and sheds bursts"

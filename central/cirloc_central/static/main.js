@@ -25,7 +25,8 @@ function number(value, digits = 0) {
 const cell = (value, digits, odd) => element("td", number(value, digits), odd ? "warn" : "");
 const sum = (counts) => Object.values(counts).reduce((a, b) => a + b, 0);
 
-function receiverRow({ name, state, records_per_s, heard_share, residual_m, drift_ns, agent }) {
+function receiverRow(receiver) {
+  const { name, state, records_per_s, heard_share, residual_m, drift_ns, agent, clock } = receiver;
   const lost = agent && agent.lost_datagrams + sum(agent.bad_datagrams);
   return row(
     element("td", name),
@@ -36,7 +37,9 @@ function receiverRow({ name, state, records_per_s, heard_share, residual_m, drif
     cell(agent && 100 * agent.clipped_share, 1, agent?.clipped_share > 0.01),
     cell(lost, 0, lost > 0),
     cell(residual_m, 2, Math.abs(residual_m) > 0.5),
-    cell(drift_ns, 1),
+    ...(clock
+      ? [cell(clock.rate_ppm, 1), cell(clock.sync_error_ns, 2, clock.sync_error_ns > 1)]
+      : [cell(drift_ns, 1)]),
   );
 }
 
@@ -49,6 +52,9 @@ function showStatus(status) {
   $("up").textContent = `${up} of ${receivers.length}`;
   $("up").className = up < receivers.length ? "bad" : "";
   $("alarms").replaceChildren(...status.alarms.map((alarm) => element("li", alarm.message)));
+  const free = Boolean(receivers[0].clock);
+  $("drift").hidden = free;
+  $("ppm").hidden = $("sync").hidden = !free;
   $("receivers").replaceChildren(...receivers.map(receiverRow));
   const losses = (label, counts) =>
     Object.entries(counts).filter(([, n]) => n).map(([key, n]) => [`${label} ${key}`, n]);

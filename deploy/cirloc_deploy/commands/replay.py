@@ -32,6 +32,7 @@ def command(
     """Play the FPGAs' part: send the windows of RECORDING to the agents, over UDP."""
     from contextlib import closing
 
+    from cirloc_deploy.rehearsal.free_replay import FreeFpgas, free_schedule
     from cirloc_deploy.rehearsal.replay import Fpgas, schedule
     from cirloc_edge.sources import default_address
     from cirloc_shared.bundle import Bundle
@@ -47,6 +48,8 @@ def command(
         targets = {name: Address.parse(where) for name, _, where in pairs} or {
             name: Address("127.0.0.1", default_address(site, name).port) for name in site.names
         }
-        with closing(Fpgas(site, targets)) as fpgas:
-            sent = fpgas.play(schedule(source, held_out(source, holdout), **pace))
+        free = site.radio.clocks == "free"
+        takes = (free_schedule if free else schedule)(source, held_out(source, holdout), **pace)
+        with closing((FreeFpgas if free else Fpgas)(site, targets)) as fpgas:
+            sent = fpgas.play(takes)
     click.echo(f"sent {sent:,} bursts to {len(targets)} receivers")

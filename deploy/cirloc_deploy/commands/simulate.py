@@ -34,6 +34,9 @@ from cirloc_shared.files import atomic, check_output
 )
 @click.option("--receivers", type=int, help="Put this many receivers along the walls.")
 @click.option("--taps", type=int, help="The length of a window.")
+@click.option(
+    "--beacon-hz", type=float, help="Let the clocks run free; each reference tag sends this often."
+)
 @click.option("--seed", type=click.IntRange(0), default=0, help="Draws the noise and the losses.")
 @force_option
 def command(
@@ -47,6 +50,7 @@ def command(
     unlabelled: bool,
     receivers: int | None,
     taps: int | None,
+    beacon_hz: float | None,
     seed: int,
     force: bool,
     **track: int | str | None,
@@ -86,6 +90,9 @@ def command(
         scene = replace(scene, receivers=None, receiver_count=receivers)
     if taps is not None:
         scene = replace(scene, radio=replace(scene.radio, taps=taps))
+    if beacon_hz is not None:
+        crystals = replace(scene.crystals, beacon_hz=beacon_hz)
+        scene = replace(scene, radio=replace(scene.radio, clocks="free"), crystals=crystals)
     paths = [path.resolve() for path in (hall, out, site_out) if path]
     if len(set(paths)) < len(paths):
         raise CirlocError("HALL, --out and --site-out must be different files")

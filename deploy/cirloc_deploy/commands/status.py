@@ -24,6 +24,10 @@ def command(servers: tuple[Address, ...], as_json: bool, tls: Path | None, insec
         click.echo(json.dumps(asdict(status)) if as_json else _text(address, status))
 
 
+def _number(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
 def _text(address: Address, status: ServerStatus) -> str:
     rows = [
         [
@@ -36,7 +40,7 @@ def _text(address: Address, status: ServerStatus) -> str:
             "lost",
             "bad",
             "residual m",
-            "drift ns",
+            *(["ppm", "sync ns", "beacons/s"] if status.receivers[0].clock else ["drift ns"]),
         ]
     ]
     for each in status.receivers:
@@ -47,8 +51,10 @@ def _text(address: Address, status: ServerStatus) -> str:
             row += [str(sum(agent.bad_datagrams.values()))]
         else:
             row += ["-"] * 4
-        residual = "-" if each.residual_m is None else f"{each.residual_m:.2f}"
-        rows.append([*row, residual, f"{each.drift_ns:.1f}"])
+        row.append(_number(each.residual_m, 2))
+        if clock := each.clock:
+            row += [_number(clock.rate_ppm, 2), _number(clock.sync_error_ns, 2)]
+        rows.append([*row, _number(clock.beacons_per_s if clock else each.drift_ns, 1)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         [

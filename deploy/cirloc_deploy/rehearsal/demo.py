@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cirloc_deploy.rehearsal.free_replay import FreeFpgas, free_schedule
 from cirloc_deploy.rehearsal.processes import LocalSite, run
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_deploy.rehearsal.trial import Collector, run_trial
@@ -93,7 +94,9 @@ def demo(
                 webbrowser.open(url)
             rate_hz = float(np.clip(len(rows) / ONE_PASS_S, *RATE_HZ))
             takes = schedule(recording, rows, rate_hz=rate_hz if source else None, seconds=seconds)
-            fpgas = Fpgas(local.site, local.targets())
+            if free := local.site.radio.clocks == "free":
+                takes = free_schedule(recording, rows, seconds=seconds)
+            fpgas = (FreeFpgas if free else Fpgas)(local.site, local.targets())
             with closing(fpgas), Collector(client.subscribe()) as collector:
                 outcome = run_trial(local.site, fpgas, takes, collector)
     got = outcome.positions

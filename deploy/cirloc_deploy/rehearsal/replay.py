@@ -129,12 +129,19 @@ class Fpgas:
         ticks = np.rint(due_s * self._radio.tick_rate_hz).astype(np.int64)
         return ticks + self._origin % 2**62
 
-    def _play(self, take: Take) -> None:
+    def _starts(self, take: Take) -> NDArray[np.int64]:
+        """[burst, receiver] where the windows start, in ticks."""
         start, heard = take.measurements.window_start, take.measurements.heard
         anchor = start[np.arange(len(take)), heard.argmax(axis=1), None]
         delay = unwrap(start - anchor, 0, min(self._radio.counter_bits, 62)) * heard
-        start = self._ticks(take.due_s)[:, None] + delay - delay.min(axis=1, keepdims=True)
-        done, last_s = 0, -np.inf
+        moved = self._ticks(take.due_s)[:, None] + delay - delay.min(axis=1, keepdims=True)
+        return np.asarray(moved)
+
+    def _watermark(self, receiver: int, until_s: float) -> int:
+        return round(until_s * self._radio.tick_rate_hz) + self._origin % 2**62
+
+    def _play(self, take: Take) -> None:
+        start, done, last_s = self._starts(take), 0, -np.inf
         while done < len(take):
             wake_s = np.clip(take.due_s[done], last_s + LEAST_GAP_S, last_s + HEARTBEAT_S)
             time.sleep(max(0, wake_s + PIPELINE_S + self.started_s - time.monotonic()))
@@ -146,10 +153,10 @@ class Fpgas:
 
     def _send(self, take: Take, start: NDArray[np.int64], until_s: float) -> None:
         mask = (1 << min(self._radio.counter_bits, 63)) - 1
-        start, watermark = start & mask, int(self._ticks(np.array(until_s))) & mask
+        start = start & mask
         cir, heard = take.measurements.cir, take.measurements.heard
         for receiver in self._targets:
-            rows = heard[:, receiver]
+            rows, watermark = heard[:, receiver], self._watermark(receiver, until_s) & mask
             windows = Windows(take.tag[rows], start[rows, receiver], cir[rows, receiver])
             datagrams = self._codec.pack(
                 windows, self._sequence[receiver], watermark, self._datagram_bytes

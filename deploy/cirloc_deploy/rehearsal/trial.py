@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.client import Subscription
-from cirloc_central.joining.join import by_tag_and_time
 from cirloc_deploy.rehearsal.replay import Fpgas, Take
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import GATE_S, TimeBase, unwrap
+
+UTC_ERROR_S = 0.1
+"""A position's time is at least so good."""
 
 
 class Collector:
@@ -87,20 +89,21 @@ def run_trial(site: Site, fpgas: Fpgas, takes: Iterable[Take], collector: Collec
     collector.wait_for(before + fpgas.play(noted()))
     due_s, row, tag = (np.concatenate(column) for column in zip(*sent, strict=True))
     positions, arrived_s = collector.taken()
-    base, origin = TimeBase.of(site.radio), int(fpgas.counter(np.zeros(1))[0])
-    # A position's UTC tells how often the counter has wrapped since the replay began.
     since_s = positions.utc_ns * 1e-9 - time.time() + time.monotonic() - fpgas.started_s
-    near = (since_s * base.rate_hz).astype(np.int64)
-    time_s = (near + unwrap(positions.counter - origin - near, 0, base.bits)) / base.rate_hz
-    order, opens = by_tag_and_time(
-        np.concatenate([tag, positions.tag]),
-        (np.concatenate([due_s - 1e-6, time_s]) * 1e9).astype(np.int64),
-        round(GATE_S * 1e9),
-    )
-    first = np.empty(len(order), np.int64)
-    first[order] = order[opens][np.cumsum(opens) - 1]
-    burst = first[len(tag) :]
-    ours = burst < len(tag)
+    time_s, within_s = since_s, UTC_ERROR_S  # free clocks' site time is the server's own
+    if site.radio.clocks == "shared":
+        # A position's UTC tells how often the counter has wrapped since the replay began.
+        base, origin = TimeBase.of(site.radio), int(fpgas.counter(np.zeros(1))[0])
+        near = (since_s * base.rate_hz).astype(np.int64)
+        ticks = near + unwrap(positions.counter - origin - near, 0, base.bits)
+        time_s, within_s = ticks / base.rate_hz, GATE_S
+    # Complex numbers sort by their real part first: here by tag, and then by time.
+    sent_as, heard_as = tag + 1j * due_s, positions.tag + 1j * time_s
+    order = np.argsort(sent_as)
+    after = sent_as[order].searchsorted(heard_as)
+    either = order[np.clip([after - 1, after], 0, len(order) - 1)]
+    apart_s = np.abs(sent_as[either] - heard_as)
+    burst, ours = np.choose(apart_s.argmin(axis=0), either), apart_s.min(axis=0) <= within_s
     if strays := np.count_nonzero(~ours & (time_s >= 0)):
         raise CirlocError(f"{strays} positions fit no burst that was sent")
     burst = burst[ours]

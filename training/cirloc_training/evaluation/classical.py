@@ -44,7 +44,7 @@ def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matr
     """Calibrated [burst, receiver] arrivals in metres, less each burst's median; NaN if unheard."""
     base, heard = TimeBase.of(radio), measurements.heard & measurements.cir.any(axis=(2, 3))
     taps = inflection_taps(measurements.cir.reshape(-1, radio.taps, 2)).reshape(heard.shape)
-    metres = base.relative_m(base.counter(measurements.window_start, taps), heard, offset_s)
+    metres = base.relative_m(measurements.counters(base, taps), heard, offset_s)
     return np.where(heard, metres, np.nan).astype(np.float64)
 
 

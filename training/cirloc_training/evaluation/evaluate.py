@@ -15,6 +15,7 @@ from cirloc_training.evaluation import methods
 from cirloc_training.evaluation.methods import Method
 from cirloc_training.evaluation.metrics import errors_m, score
 from cirloc_training.evaluation.results import Evaluation, Result
+from cirloc_training.free_clocks import open_recording
 from cirloc_training.locate import track
 from cirloc_training.splits import Rows, held_out, seen
 
@@ -44,7 +45,7 @@ def evaluate(
         raise CirlocError("nothing to evaluate: give a model or a bundle before the recording")
     if sample and (median or "ekf" in baselines):
         raise CirlocError("--median and --baseline ekf need every burst, so leave out --sample")
-    with Recording(source) as recording:
+    with (open_recording if baselines else Recording)(source) as recording:
         site, held = recording.site, held_out(recording, holdout)
         truth = recording.truth()
         if not len(held):
@@ -61,7 +62,7 @@ def evaluate(
     for method in chosen:
         if lost > (count := len(method.site.receivers)) - 3:
             raise CirlocError(f"--lost {lost} leaves fewer than 3 of the {count} receivers")
-        with Recording(source, method.site) as recording:
+        with open_recording(source, method.seen_by) as recording:
             results += _results(method, recording, rows, scored, lost, curves, tracks=not sample)
     return Evaluation(source, site, truth[rows[scored]], holdout, lost, skip_s, tuple(results))
 
@@ -132,9 +133,8 @@ def _losing(chunks: methods.Chunks, lost: int) -> Iterator[Measurements]:
     for chunk in chunks:
         if lost:
             heard = chunk.heard & (random.random(chunk.heard.shape).argsort(axis=1) >= lost)
-            chunk = Measurements(
-                chunk.cir * heard[..., None, None], chunk.window_start * heard, heard
-            )
+            cir, start = chunk.cir * heard[..., None, None], chunk.window_start * heard
+            chunk = replace(chunk, cir=cir, window_start=start, heard=heard)
         yield chunk
 
 

@@ -33,13 +33,17 @@ Tags = NDArray[np.uint32]
 @dataclass(frozen=True, slots=True)
 class Method:
     name: str
-    site: Site
+    seen_by: Manifest | Site  # for `open_recording`
     height_m: float | None
     trained_on: dict[str, str]
     locate: Callable[[Chunks, Tags, Matrix], Fixes]  # also given each burst's tag and time
     filtered: bool = False  # needs a tag's bursts in a row, not a sample of them
     discard_m: float | None = None  # also report it without the errors above this
     manifest: Manifest | None = None  # for the tracker; None where no server could run the method
+
+    @property
+    def site(self) -> Site:
+        return self.seen_by if isinstance(self.seen_by, Site) else self.seen_by.site
 
 
 def load(path: Path) -> Method:
@@ -64,9 +68,7 @@ def _single(name: str, manifest: Manifest, locate: Callable[[Measurements, Tags]
             done += len(chunk)
         return Fixes.concatenate(parts)
 
-    return Method(
-        name, manifest.site, manifest.height_m, manifest.trained_on, each, manifest=manifest
-    )
+    return Method(name, manifest, manifest.height_m, manifest.trained_on, each, manifest=manifest)
 
 
 def with_median(method: Method, width: int) -> Method:

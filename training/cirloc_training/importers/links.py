@@ -50,12 +50,15 @@ def write_links(
     """
     table = _group(source, links, site)
     first = table.max(axis=1)
-    _check_clock(source, links, table, site)
+    free = site.radio.clocks == "free"
+    if not free:
+        _check_clock(source, links, table, site)
     order = np.argsort(links.time_s[first], kind="stable")
     table, first = table[order], first[order]
     places = {tag.id: tag.position for tag in site.reference_tags}
     fixed = np.isin(links.tag[first], list(places))
-    burst_taps, reference = len(site.names) * site.radio.taps, None
+    burst_taps = len(site.names) * site.radio.taps
+    step = max(1, CHUNK_TAPS // burst_taps)
 
     def measurements(part: Indices) -> Measurements:
         heard = part >= 0
@@ -64,17 +67,23 @@ def write_links(
         cir[heard] = found
         return Measurements(cir, links.window_start[part] * heard, heard)
 
-    if fixed.any():
-        sample = np.random.default_rng(0).permutation(np.flatnonzero(fixed))
-        sample = np.sort(sample[: max(1, MAX_REFERENCE_TAPS // 2 // burst_taps)])
-        position = np.array([places[tag] for tag in links.tag[first[sample]].tolist()])
-        reference = Reference(measurements(table[sample]), position)
+    if free and not fixed.any():
+        raise CirlocError(f"{source} holds no burst of a reference tag, which free clocks need")
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(fixed))
+    sample = np.sort(sample if free else sample[: max(1, MAX_REFERENCE_TAPS // 2 // burst_taps)])
+
+    def reference() -> Iterator[Reference]:
+        for start in range(0, len(sample), step):
+            own = links[first[part := sample[start : start + step]]]
+            position = np.array([places[tag] for tag in own.tag.tolist()])
+            time_s = own.time_s - links.time_s[first[0]]
+            yield Reference(measurements(table[part]), position, own.tag.astype(np.uint32), time_s)
+
     # The reference tags alone are enough for a survey-free bundle.
     kept = np.flatnonzero(~fixed | fixed.all())
     labelled = links.position.shape[1] and not fixed.all()
 
     def chunks() -> Iterator[tuple[Measurements, Labels]]:
-        step = max(1, CHUNK_TAPS // burst_taps)
         for start in range(0, len(kept), step):
             part = kept[start : start + step]
             own = links[first[part]]
@@ -86,7 +95,7 @@ def write_links(
             )
             yield measurements(table[part]), labels
 
-    return write_recording(out, site, chunks(), reference, force)
+    return write_recording(out, site, chunks(), reference(), force)
 
 
 def _group(source: Path, links: Links, site: Site) -> Indices:
@@ -125,7 +134,8 @@ def _check_clock(source: Path, links: Links, table: Indices, site: Site) -> None
             raise CirlocError(
                 f"{source}, rows {links.row[column[burst]]} and {links.row[first[burst]]}: windows "
                 f"of one burst start {apart_s[burst]:.3g} s apart, over {GATE_S:g} s; check the "
-                "unit of the times, and that the receivers share a clock"
+                "unit of the times, and that the receivers share a clock; if they do not, the site "
+                'file must say clocks = "free"'
             )
 
 

@@ -15,9 +15,10 @@ from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.preparation import Preparation
-from cirloc_shared.recording import Recording, Reference
+from cirloc_shared.recording import Reference
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 from cirloc_training.calibration import Matrix, calibrate, ranges_m
+from cirloc_training.free_clocks import open_recording
 
 MAX_RESIDUAL_M = 1.0
 """Reference tags that disagree by more cannot all be right about a receiver's offset."""
@@ -35,7 +36,7 @@ def survey_free(
     check_output(out, force, MANIFEST)
     if not np.isfinite(height_m or 0):
         raise CirlocError("--height must be a finite number")
-    with Recording(source) as recording:
+    with open_recording(source) as recording:
         site, reference = recording.site, recording.reference
         if (receivers := site.positions) is None:
             raise CirlocError(f"{source} has no receiver coordinates; put them in the site file")

@@ -13,8 +13,9 @@ from cirloc_shared.calibration import Calibration
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.litert import Runner, output_scale
-from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.recording import Measurements
 from cirloc_shared.site import Site
+from cirloc_training.free_clocks import open_recording
 from cirloc_training.labelled import require_near_origin
 from cirloc_training.links import shipped
 from cirloc_training.links.fits import Floats
@@ -45,7 +46,7 @@ def first_day(
     check_output(out, force, MANIFEST)
     if not np.isfinite(height_m or 0):
         raise CirlocError("--height must be a finite number")
-    with Recording(source) as recording:
+    with open_recording(source) as recording:
         site, references = recording.site, reference_chunks([recording])
         if site.positions is None:
             raise CirlocError(f"{source} has no receiver coordinates; put them in the site file")

@@ -18,6 +18,7 @@ from cirloc_training.links import shipped
 from cirloc_training.links.network.whole import ENCODER_SHAPES, LinkNetwork
 from cirloc_training.links.observations import Observations, observe
 from cirloc_training.links.site_calibration import unmoved
+from cirloc_training.locate import allow_for_clocks
 from cirloc_training.model import EncoderPart, Model
 from cirloc_training.networks.encoders import user_trunk
 
@@ -95,7 +96,8 @@ class LinkModel(Model):
         manifest, count = self.manifest, len(measurements)
         labels = Labels(np.zeros(count), np.zeros(count, np.uint32) if tag is None else tag)
         seen = observe(manifest.site.radio, manifest.preparation, [(measurements, labels)], 0)
-        return refuse_too_few(manifest, self.locate(seen), seen.bursts.heard)
+        fixes = refuse_too_few(manifest, self.locate(seen), seen.bursts.heard)
+        return allow_for_clocks(fixes, measurements)
 
     def locate(self, seen: Observations) -> Fixes:
         """The head's own results, with no position blanked."""

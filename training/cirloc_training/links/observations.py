@@ -72,7 +72,9 @@ def observe(
             for name in PreparedWindows.names()
         )
         burst, receiver = burst[usable], receiver[usable]
-        t_cir = base.counter(measurements.window_start[burst, receiver], shift_taps)
+        t_cir = (
+            measurements.counters(base)[burst, receiver] + base.of_taps(shift_taps)
+        ) & base.mask
         rows = np.arange(len(burst), dtype=np.int32)
         position = labels.position
         if position is None:

@@ -117,7 +117,10 @@ def _carried_over(earlier: Manifest | None, site: Site, at_tags_m: Floats) -> Fl
     # A cable delays all reference tags alike. A change in the hall does not.
     apart_m = change_m - drift_m
     apart_m = nan_median(np.abs(apart_m - nan_median(apart_m, 1)[:, None]), 0)
-    carried_m: Floats = offset_m + np.where(np.abs(drift_m) > 3 * apart_m + MOVED_M, drift_m, 0)
+    drifted = np.abs(drift_m) > 3 * apart_m + MOVED_M
+    if site.radio.clocks == "free":  # offsets then mean something only against the reference tags
+        drifted = ~np.isnan(drift_m)
+    carried_m: Floats = offset_m + np.where(drifted, drift_m, 0)
     return carried_m
 
 

@@ -4,11 +4,20 @@ from cirloc_training.simulator.plant import default_plant, rearranged, trolley_s
 from cirloc_training.simulator.random_plants import plant_around, random_plant
 from cirloc_training.simulator.receiving import Simulator, simulate
 from cirloc_training.simulator.scene import Scene, read_scene
-from cirloc_training.simulator.settings import Antennas, Channel, Faults, Hardware, Obstacle, Track
+from cirloc_training.simulator.settings import (
+    Antennas,
+    Channel,
+    Crystals,
+    Faults,
+    Hardware,
+    Obstacle,
+    Track,
+)
 
 __all__ = [
     "Antennas",
     "Channel",
+    "Crystals",
     "Faults",
     "Hardware",
     "Obstacle",

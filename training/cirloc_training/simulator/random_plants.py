@@ -77,7 +77,8 @@ def plant_around(site: Site, seed: int, bursts: int = 500) -> Scene:
     origin = np.append(low[:2] - margin[0], floor_m)
     size = np.append((high - low)[:2] + margin.sum(axis=0), height_m)
     halls = min(max(1, round(size[0] / HALL_M)), 8) if random.random() < 0.5 else 1
-    scene = _plant(random, site.radio, site.receivers, origin, size, halls, bursts)
+    radio = replace(site.radio, clocks="shared")  # a model is given times on one clock
+    scene = _plant(random, radio, site.receivers, origin, size, halls, bursts)
     return replace(scene, name=f"random plant {seed} around {site.name}")
 
 

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cirloc_shared.recording import (
+    MAX_BURSTS,
     MAX_REFERENCE_TAPS,
+    MOVED_M,
     Labels,
     Measurements,
     Reference,
@@ -18,6 +20,7 @@ from cirloc_shared.recording import (
 from cirloc_shared.schema import require
 from cirloc_shared.site import MAX_TAPS
 from cirloc_shared.timebase import LIGHT_M_PER_S
+from cirloc_training.simulator.crystals import FreeClocks
 from cirloc_training.simulator.frontend import NOISE_COUNTS, TRIGGER_COUNTS, Frontend, counts
 from cirloc_training.simulator.hall import build_hall
 from cirloc_training.simulator.paths import Tracer
@@ -38,6 +41,8 @@ BEST_GAIN = 3.0
 """Echoes and antennas are taken to lift no link by more than this, which limits the range."""
 REFERENCE_BURSTS = 100
 START_S = 1000.0
+BEACON_JITTER = 0.05
+"""A beacon is early or late by up to this share of its period."""
 
 
 class Simulator:
@@ -53,7 +58,10 @@ class Simulator:
         radio, channel = scene.radio, scene.channel
         shares = np.array([scene.random(name).random() for name in self.site.names])
         self.delay_s = shares * channel.cable_delay_ns * 1e-9
-        self._renderer = Renderer(scene)
+        self._renderer, self.clocks = Renderer(scene), None
+        if radio.clocks == "free":
+            draws = np.random.default_rng([seed, scene.site_seed, *b"crystals"])
+            self.clocks = FreeClocks(scene.crystals, len(shares), radio.counter_bits, draws)
 
         # A signal has room for the lead and a pulse's rise, the search, a window and a pulse's end.
         tap_m, reach = LIGHT_M_PER_S / radio.sample_rate_hz, self._renderer.pulse.shape[1] // 2
@@ -67,6 +75,7 @@ class Simulator:
         self._range_m = min(audible_m, channel.range_m or math.inf)
         hall = build_hall(scene, after * tap_m)
         self._tracer = Tracer(hall, after * tap_m, FAINTEST_COUNTS / self._counts_at_1_m)
+        self._typed_position = np.array([each.position for each in self.site.receivers])
         self.receiver_position = hall.receivers + scene.origin_m
         self._step = max(1, CHUNK_TAPS // (len(shares) * max(radio.taps, 32)))
 
@@ -93,6 +102,23 @@ class Simulator:
         time_s = np.arange(len(position), dtype=np.float64) / 100
         bursts = self.measure(position, time_s, self.scene.channel.reference_echo)
         return Reference(bursts, position)
+
+    def beacons(self) -> Iterator[Reference]:
+        """The reference tags' bursts through all of the scene's track, as free clocks need them."""
+        scene, tags = self.scene, self.site.reference_tags
+        end_s = Tracks(scene, self._seed).at(np.array([scene.track.bursts - 1]))[0].time_s[0]
+        count = math.ceil(end_s * scene.crystals.beacon_hz + 1) * len(tags)
+        require(count <= MAX_BURSTS, "track", f"would take over {MAX_BURSTS:,} beacons")
+        ids, places = (
+            np.array([t.id for t in tags], np.uint32),
+            np.array([t.position for t in tags]),
+        )
+        for start in range(0, count, self._step):
+            turn = np.arange(start, min(start + self._step, count))
+            periods = turn / len(tags) + self._random.uniform(0, 2 * BEACON_JITTER, len(turn))
+            time_s, which = periods / scene.crystals.beacon_hz, turn % len(tags)
+            bursts = self.measure(places[which], time_s, scene.channel.reference_echo)
+            yield Reference(bursts, places[which], ids[which], time_s)
 
     def measure(
         self,
@@ -134,7 +160,10 @@ class Simulator:
         """Write the links that are heard into `bursts`."""
         scene, radio, random = self.scene, self.scene.radio, self._random
         direct_m = np.linalg.norm(position[:, None] - self.receiver_position, axis=2)
-        burst, receiver = (np.array(each) for each in np.nonzero(direct_m <= self._range_m))
+        # A receiver that also sends, as a reference tag in its own place, does not hear itself.
+        itself = np.linalg.norm(position[:, None] - self._typed_position, axis=2) <= MOVED_M
+        audible = (direct_m <= self._range_m) & ~(itself & (senders.tag == 0)[:, None])
+        burst, receiver = (np.array(each) for each in np.nonzero(audible))
         polarisation = self._renderer.polarisation(senders)
         paths = self._tracer(position - scene.origin_m, polarisation, burst, receiver)
 
@@ -143,6 +172,8 @@ class Simulator:
             sent_s[burst] + self.delay_s[receiver] + direct_m[burst, receiver] / LIGHT_M_PER_S
         )
         arrival_s += scene.hardware.jitter_ps * 1e-12 * random.normal(size=len(burst))
+        if self.clocks:
+            arrival_s += self.clocks.ahead_s(receiver, senders.time_s[burst])
         tap, fraction = np.divmod(arrival_s * radio.sample_rate_hz, 1)
         gain = self._counts_at_1_m * np.exp(2j * np.pi * random.random(len(burst)))
         links = Senders(senders.tag[burst], senders.heading[burst], senders.time_s[burst])
@@ -153,6 +184,10 @@ class Simulator:
         taps = tap - self._direct_tap + start_tap
         ticks = np.rint(taps * (radio.tick_rate_hz / radio.sample_rate_hz)).astype(np.int64)
         ticks += ((START_S + links.time_s) * radio.tick_rate_hz).astype(np.int64)
+        if self.clocks:
+            ticks = (ticks + self.clocks.origin[receiver]) & (
+                (1 << min(radio.counter_bits, 63)) - 1
+            )
         where = burst[heard], receiver[heard]
         bursts.cir[where], bursts.window_start[where] = cir[heard], ticks[heard]
         bursts.heard[where] = True
@@ -170,4 +205,5 @@ def simulate(
         (bursts, labels if labelled else Labels(labels.time_s, labels.tag))
         for bursts, labels in simulator.chunks()
     )
-    return write_recording(path, scene.site, chunks, simulator.reference(), force)
+    reference = simulator.beacons() if simulator.clocks else simulator.reference()
+    return write_recording(path, scene.site, chunks, reference, force)

@@ -26,6 +26,7 @@ from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.simulator.settings import (
     Antennas,
     Channel,
+    Crystals,
     Faults,
     Hardware,
     Obstacle,
@@ -82,6 +83,7 @@ class Scene:
     antennas: Antennas = field(default_factory=Antennas)
     hardware: Hardware = field(default_factory=Hardware)
     faults: Faults = field(default_factory=Faults)
+    crystals: Crystals = field(default_factory=Crystals)
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -101,6 +103,8 @@ class Scene:
         site = self.site
         few = len(site.reference_tags) <= MAX_REFERENCE_TAGS
         require(few, "reference_tags", f"more than {MAX_REFERENCE_TAGS}")
+        timed = site.reference_tags or self.radio.clocks == "shared"
+        require(timed, "reference_tags", "free clocks need at least one, as their beacon")
         for i, receiver in enumerate(site.receivers):
             self._require_inside(f"receivers[{i}].position", receiver.position)
         for i, tag in enumerate(site.reference_tags):
@@ -209,7 +213,7 @@ def site_toml(site: Site) -> str:
 
     top = ("format", "name", "floor_m", "ceiling_m", "obstacles")
     lines = keys({key: getattr(site, key) for key in top})
-    lines += ["", "[radio]", *keys(asdict(site.radio))]
+    lines += ["", "[radio]", *keys(schema.to_document(site.radio))]
     for name in ("receivers", "reference_tags", "tags"):
         for item in getattr(site, name):
             lines += ["", f"[[{name}]]", *keys(asdict(item))]

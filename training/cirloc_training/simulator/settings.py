@@ -125,6 +125,20 @@ class Hardware:
 
 
 @dataclass(frozen=True, slots=True)
+class Crystals:
+    """They matter where the radio's `clocks` are free."""
+
+    rate_ppm: float = 10.0  # the most by which one is fast or slow
+    wander: float = 1.0  # as a multiple of a DWM1000 module's
+    beacon_hz: float = 5.0  # of each reference tag
+
+    def __post_init__(self) -> None:
+        require_within(self, 0, 40, "rate_ppm")
+        require_within(self, 0, 10, "wander")
+        require_within(self, 0.1, 50, "beacon_hz")
+
+
+@dataclass(frozen=True, slots=True)
 class Faults:
     """What real receivers do to a window. None is no such fault."""
 

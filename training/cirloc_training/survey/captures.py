@@ -145,6 +145,9 @@ class Captures:
         take(np.full(receivers, FAR), FAR)
         if held:
             yield _in_order(held)
+        self._warn_of_damage()
+
+    def _warn_of_damage(self) -> None:
         for _, capture, _ in self._files:
             if capture.skipped_bytes:
                 log.warning(

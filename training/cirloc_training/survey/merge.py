@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,10 @@ from cirloc_shared.recording import (
     write_recording,
 )
 from cirloc_shared.site import Site
+from cirloc_training.free_clocks import open_recording
 from cirloc_training.survey.captures import Captured, Captures
 from cirloc_training.survey.coverage import cells, coverage_svg
+from cirloc_training.survey.free_captures import FreeCaptures
 from cirloc_training.survey.labelling import Labelling, label
 
 log = logging.getLogger(__name__)
@@ -59,15 +62,18 @@ def merge(
         check_output(path, force)
     if labelling and tag is None:
         raise CirlocError("say with --tag which tag the track follows")
-    sorter = _Sorter(Captures(site, paths), tag, timed_only=labelling is not None)
+    free = site.radio.clocks == "free"
+    captures = (FreeCaptures if free else Captures)(site, paths)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(out.parent) as scratch:
+    with scratch_folder(out.parent) as scratch, Path(scratch, "beacons").open("w+b") as spool:
+        sorter = _Sorter(captures, tag, labelling is not None, spool if free else None)
         # Labels and reference bursts depend on the whole survey, so its windows wait on disk.
-        write_recording(Path(scratch, "joined.h5"), site, sorter.chunks())
-        with Recording(Path(scratch, "joined.h5")) as joined:
-            joined.reference = reference = sorter.reference()
+        write_recording(
+            path := Path(scratch, "joined.h5"), site, sorter.chunks(), sorter.reference()
+        )
+        with (open_recording if labelling else Recording)(path) as joined:
             rows = np.arange(len(joined))
-            merged = Merged(len(rows), len(reference.position) if reference else 0, sorter.shares())
+            merged = Merged(len(rows), sorter.reference_bursts, sorter.shares())
             if labelling:
                 rows, clock, disagreement_m = label(joined, sorter.start_ns * 1e-9, labelling)
                 side_m, _, counts = cells(joined.truth()[rows])
@@ -83,8 +89,9 @@ def merge(
                     drift_ppm=clock.drift * 1e6,
                     disagreement_m=disagreement_m,
                 )
-            chunks = ((each, _select(joined.labels, part)) for part, each in joined.chunks(rows))
-            write_recording(out, site, chunks, reference, force)
+            raw = Recording.chunks(joined, rows)  # free clocks keep their own counters
+            chunks = ((each, _select(joined.labels, part)) for part, each in raw)
+            write_recording(out, site, chunks, joined.reference_chunks(), force)
             if labelling and plot:
                 with atomic(plot, force) as draft:
                     draft.write_text(coverage_svg(site, joined.truth()[rows]), encoding="utf-8")
@@ -98,10 +105,16 @@ def _select(labels: Labels, rows: NDArray[np.int64]) -> Labels:
 
 
 class _Sorter:
-    """Passes on the bursts that are to be recorded, and keeps a sample of the reference tags'."""
+    """Passes on the bursts that are to be recorded, and keeps a sample of the reference tags'.
 
-    def __init__(self, captures: Captures, tag: int | None, timed_only: bool) -> None:
-        self.start_ns = self.untimed = 0
+    With a `spool`, all of the reference tags' bursts are kept there, as free clocks need them.
+    """
+
+    def __init__(
+        self, captures: Captures, tag: int | None, timed_only: bool, spool: BinaryIO | None
+    ) -> None:
+        self.start_ns = self.untimed = self.reference_bursts = self._spooled = 0
+        self._spool = spool
         self._captures, self._tag, self._timed_only = captures, tag, timed_only
         site = captures.site
         self._places = {each.id: each.position for each in site.reference_tags}
@@ -118,6 +131,7 @@ class _Sorter:
         ):
             self._bursts += len(part)
             self._draw(part)
+            self._keep(part)
             wanted = np.ones(len(part), bool) if self._tag is None else part.tag == self._tag
             if self._timed_only:
                 self.untimed += int(np.sum(wanted & ~part.timed))
@@ -142,6 +156,11 @@ class _Sorter:
             return f"the captures hold no window of tag {self._tag}; their tags are: {seen}"
         if self.untimed:
             return "the radio's clock does not keep step with UTC; check the site's tick_rate_hz"
+        if self._spool:
+            return (
+                "no burst is in 3 receivers' captures: do they hear a reference tag, and does NTP "
+                "set their hosts' clocks?"
+            )
         return "no burst is in 3 receivers' captures: were they made together, on a common clock?"
 
     def _draw(self, part: Captured) -> None:
@@ -157,14 +176,27 @@ class _Sorter:
                 both = Measurements.concatenate([old, part.measurements[rows[better]]])
                 self._sample[tag] = keys[kept], both[kept]
 
-    def reference(self) -> Reference | None:
+    def _keep(self, part: Captured) -> None:
+        if self._spool and len(part := part[np.isin(part.tag, list(self._places))]):
+            windows, self._spooled = part.measurements, self._spooled + 1
+            for column in (part.tag, part.utc_ns, windows.cir, windows.window_start, windows.heard):
+                np.save(self._spool, column)
+
+    def reference(self) -> Iterator[Reference]:
+        """Read it after `chunks`."""
         for tag in self._places.keys() - self._sample.keys():
             log.warning("the captures hold no burst of reference tag %d", tag)
-        if not self._sample:
-            return None
-        parts = {tag: windows for tag, (_, windows) in self._sample.items()}
-        places = [np.tile(self._places[tag], (len(each), 1)) for tag, each in parts.items()]
-        return Reference(Measurements.concatenate(list(parts.values())), np.concatenate(places))
+        if self._spool is None:
+            for tag, (_, windows) in self._sample.items():
+                self.reference_bursts += len(windows)
+                yield Reference(windows, np.tile(self._places[tag], (len(windows), 1)))
+            return
+        self._spool.seek(0)
+        for _ in range(self._spooled):
+            tags, utc_ns, *columns = (np.load(self._spool) for _ in range(5))
+            self.reference_bursts += len(tags)
+            position = np.array([self._places[each] for each in tags.tolist()])
+            yield Reference(Measurements(*columns), position, tags, (utc_ns - self.start_ns) * 1e-9)
 
     def shares(self) -> dict[str, float]:
         captures = self._captures

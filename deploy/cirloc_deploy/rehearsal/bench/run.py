@@ -14,6 +14,7 @@ from cirloc_deploy.rehearsal.bench.central import Load, locatable
 from cirloc_deploy.rehearsal.bench.edge import measure_edge
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
+from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_training.simulator import simulate
 
@@ -29,6 +30,8 @@ def subject(given: tuple[Path, Path] | None) -> Iterator[tuple[Path, Recording, 
             simulate(demo.SCENE, source := folder / "hall.h5", 0)
             given = demo.quick_bundle(source, "long-slices", folder), source
         with Recording(given[1], Bundle.read(given[0]).manifest.site) as recording:
+            if recording.site.radio.clocks == "free":
+                raise CirlocError("the bench plays a shared clock; this bundle's clocks are free")
             yield given[0], recording, folder
 
 

@@ -1,0 +1,1 @@
+"""Free-running clocks: follows them from the beacons, and puts bursts on one time."""

@@ -1,0 +1,120 @@
+"""Stands before the assembler at a site with free clocks, and makes it look like a wired one."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cirloc_central.clocks.live import with_own_counter
+from cirloc_central.clocks.rough import APART_S, RoughClocks
+from cirloc_central.joining.assembler import Assembler, Sender
+from cirloc_central.joining.join import FAR
+from cirloc_central.joining.locator import Locator
+from cirloc_central.joining.timeline import Stamp
+from cirloc_protos import cirloc_pb2 as pb
+from cirloc_shared.bundle import Manifest
+from cirloc_shared.columns import Records
+from cirloc_shared.site import Site
+from cirloc_shared.timebase import TimeBase
+from cirloc_shared.wire import Unpacker
+
+PATIENCE_NS = 10_000_000_000
+MOST_WAITING = 2500
+"""A stream's batches wait so long for their clock to be known, and so many of them."""
+STEP_NS = 20_000_000
+"""The beacons are looked at no more often."""
+
+
+class _Waiting(NamedTuple):
+    batch: pb.Batch
+    stamp: Stamp
+    records: Records  # with t_CIR by the receiver's own clock, unwrapped as `stamp.counter` is
+    arrival_ns: int
+
+
+class _Unpacked(Unpacker):
+    """Hands the assembler records that have been unpacked already."""
+
+    def __init__(self, records: Records, first: int) -> None:
+        self._records, self._first = records, first
+
+    def unpack(self, batch: pb.Batch, base: int, manifest: Manifest | None) -> Records:
+        records = self._records
+        return Records(records.tag, records.t_cir + (base - self._first), with_own_counter(records))
+
+
+class FreeIntake:
+    """Moves each batch to site time, roughly. Its records keep their own counters for the head.
+
+    While a receiver's clock is not known, its batches wait, and stay in their order.
+    """
+
+    def __init__(self, assembler: Assembler, locators: Mapping[str, Locator], site: Site) -> None:
+        self._assembler, self._locators = assembler, locators
+        self._base, self._site, self._clocks = TimeBase.of(site.radio), site, RoughClocks(site)
+        self._index = {name: index for index, name in enumerate(site.names)}
+        self._waiting = defaultdict[Sender, deque[_Waiting]](deque)
+        self._latest: dict[str, Stamp] = {}  # of each receiver's live batches
+        self._stepped_ns = 0
+
+    def add(
+        self, sender: Sender, batch: pb.Batch, stamp: Stamp, unpacker: Unpacker, now_ns: int
+    ) -> None:
+        locator, index = self._locators.get(batch.encoder_id), self._index.get(sender.receiver)
+        stamp = stamp._replace(counter=stamp.counter & self._base.mask)
+        first = self._base.unwrap_before(batch.base, stamp.counter)
+        records = unpacker.unpack(batch, first, locator.manifest if locator else None)
+        if index is not None and not (batch.backlog or batch.silent):
+            self._latest[sender.receiver], host_s = stamp, stamp.when_ns * 1e-9
+            self._clocks.note(index, stamp.counter, host_s, records.tag, records.t_cir)
+        self._waiting[sender].append(_Waiting(batch, stamp, records, now_ns))
+        self._pass_on(sender, now_ns)
+
+    def step(self, now_ns: int) -> None:
+        if now_ns >= self._stepped_ns + STEP_NS:
+            self._stepped_ns = now_ns
+            self._clocks.advance()
+            for sender in self._waiting:
+                self._pass_on(sender, now_ns)
+
+    def forget(self, sender: Sender) -> None:
+        """Its stream has ended. The agent will send again what was waiting."""
+        self._waiting.pop(sender, None)
+
+    def use(self, site: Site) -> None:
+        """With other receivers or beacons, the clocks are found anew."""
+        if (site.names, site.reference_tags) != (self._site.names, self._site.reference_tags):
+            self._site, self._clocks = site, RoughClocks(site)
+            self._index = {name: index for index, name in enumerate(site.names)}
+
+    def heard_ns(self, receiver: str) -> int:
+        return self._latest[receiver].when_ns if receiver in self._latest else -FAR
+
+    def own_counter(self, receiver: str, when_ns: int) -> int | None:
+        """About what a receiver's counter reads at that time."""
+        if (stamp := self._latest.get(receiver)) is None:
+            return None
+        ahead = self._base.ticks((when_ns - stamp.when_ns) * 1e-9)
+        return (stamp.counter + ahead) & self._base.mask
+
+    def _pass_on(self, sender: Sender, now_ns: int) -> None:
+        waiting, history = self._waiting[sender], self._clocks.history
+        index, counts = self._index.get(sender.receiver), self._assembler.counts
+        while waiting:
+            batch, stamp, records, arrival_ns = waiting[0]
+            host_s, site_time = stamp.when_ns * 1e-9, None
+            if index is not None and not batch.silent:
+                site_time = history.roughly(host_s, index, stamp.counter)
+                hopeless = history.is_known_since(index, host_s + APART_S)
+                patient = now_ns < arrival_ns + PATIENCE_NS and len(waiting) < MOST_WAITING
+                if site_time is None and patient and not hopeless:
+                    return
+            waiting.popleft()
+            first = self._base.unwrap_before(batch.base, stamp.counter)
+            if site_time is None:
+                counts.received[sender.receiver] += len(records)
+                counts.dropped["unknown clock"] += len(records)
+                batch.silent = True
+            else:
+                batch.base = (first - stamp.counter + site_time) & self._base.mask
+                stamp = stamp._replace(counter=site_time)
+            self._assembler.add(sender, batch, stamp, _Unpacked(records, first), now_ns)
