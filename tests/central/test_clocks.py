@@ -73,8 +73,8 @@ def rms(values):
 @pytest.mark.parametrize(("wander", "rate_hz"), [(1, 5), (1, 1), (0.1, 1), (5, 10)])
 def test_the_doubt_is_about_the_error_through_wraps(wander, rate_hz):
     world = hall(wander=wander)
-    world.send(0, 100 / rate_hz, rate_hz)
-    error_m, doubt_m = world.errors_m(50 / rate_hz, 100 / rate_hz)
+    world.send(0, 200 / rate_hz, rate_hz)
+    error_m, doubt_m = world.errors_m(150 / rate_hz, 200 / rate_hz)
     assert np.isfinite(error_m).mean() > 0.98
     known = np.isfinite(error_m)
     assert 0.6 < rms(error_m[known] / doubt_m[known]) < 1.3
