@@ -185,7 +185,9 @@ class Witness:
     def _troubles(self):
         """Outside these spans, every burst must be live and whole."""
         margin_s = self._plan.period + self._plan.deadline
-        faults = self._plan.of_kind(*OUTAGES, *LIKE_STEPS, *OF_FREE_CLOCKS, "silent fpga", "upgrade")
+        faults = self._plan.of_kind(
+            *OUTAGES, *LIKE_STEPS, *OF_FREE_CLOCKS, "silent fpga", "upgrade"
+        )
         spans = [(f.start - 2 * margin_s, f.end + margin_s + 2 * SETTLE_S) for f in faults]
         return spans + [(0, 2 * SETTLE_S)] * self._plan.free
 
