@@ -26,6 +26,7 @@ PLACES = {
 BEACONS = {"04:02:C1:86:CF:B2:00:01": (3.0, 3.5, 2.5), "04:02:C1:86:CF:B2:00:02": (7.0, 3.5, 2.5)}
 TROLLEY, VISITOR = "04:02:C1:86:CF:B2:04:92", "0x1A2B"
 SENDERS = (*BEACONS, TROLLEY, VISITOR)
+TWINS = ("00:00:00:00:00:00:00:00", "00:00:00:41:06:71:DB:01")  # their CRCs are equal
 SITE = Site(
     RADIO,
     tuple(Receiver(name, place) for name, place in PLACES.items()),

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from itertools import islice
 
 from cirloc_edge.serial_lines import SerialLines
 from cirloc_edge.sources import Reading, UdpPort
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 FRAME_TICKS = round(50e-6 * listener.TICK_RATE_HZ)
 """No frame is shorter, so none follows another sooner. That stands in for a watermark."""
+LOGGED_TAGS = 32
+"""The first so many are named in the log, for whoever writes the site file."""
 
 
 class UdpLines:
@@ -41,26 +44,33 @@ class ListenerSource:
         self._lines = SerialLines(port) if isinstance(port, SerialPort) else UdpLines(port, board)
         self.address = self._lines.address
         self._captured = self._uncaptured = 0
-        self._explained: set[str] = set()
+        self._logged_reasons, self._logged_tags = set[str](), set[str]()
 
     def read(self, timeout_s: float) -> Reading | None:
         lines, mishaps = self._lines.read(timeout_s)
         if not (lines or mishaps):
             return None
         frames, skipped = self._parser.parse(line.decode("latin-1") for line in lines)
-        for reason in skipped.keys() - self._explained:
-            log.info("skipping and counting %s", listener.REASONS[reason])
-            self._explained.add(reason)
+        addresses = frozenset(frames.address)
+        self._log_news(skipped, addresses)
         windows, watermark, bad = frames.windows, None, skipped + mishaps
         if len(windows):
             watermark = int(windows.window_start[-1]) + FRAME_TICKS
             watermark %= 1 << listener.COUNTER_BITS
             bad += self._capture(windows, watermark)
-        count, addresses = len(windows) + skipped.total(), frozenset(frames.address)
+        count = len(windows) + skipped.total()
         return Reading(windows, watermark, count, 0, bad, addresses, MOST_DELAY_MS * 10**6)
 
     def close(self) -> None:
         self._lines.close()
+
+    def _log_news(self, skipped: Counter[str], addresses: frozenset[str]) -> None:
+        for reason in skipped.keys() - self._logged_reasons:
+            log.info("skipping and counting %s", listener.REASONS[reason])
+            self._logged_reasons.add(reason)
+        for address in islice(addresses - self._logged_tags, LOGGED_TAGS - len(self._logged_tags)):
+            log.info("hearing tag %s", address)
+            self._logged_tags.add(address)
 
     def _capture(self, windows: Windows, watermark: int) -> Counter[str]:
         """A capture holds the datagrams that an FPGA would have sent."""

@@ -4,9 +4,10 @@ from cirloc_central.address_book import GONE_NS, AddressBook
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_shared.site import Tag
 from cirloc_shared.tag_addresses import MAX_ADDRESSES, RETELL_NS, tag_id
+from tests.boards import TWINS
 from tests.outputs import SITE
 
-ONE, TWIN = "00:00:00:00:00:00:00:00", "00:00:00:41:06:71:DB:01"
+ONE, TWIN = TWINS
 ID = tag_id(ONE)
 
 

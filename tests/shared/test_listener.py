@@ -11,10 +11,9 @@ from cirloc_shared.listener import Parser
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.site import Radio, Site
 from tests import boards
-from tests.boards import BOOT, RADIO, TROLLEY, VISITOR
+from tests.boards import BOOT, RADIO, TROLLEY, TWINS, VISITOR
 
 LONG = "9204b2cf86c10204"  # TROLLEY, as it is sent
-TWINS = ("00:00:00:00:00:00:00:00", "00:00:00:41:06:71:DB:01")  # their CRCs are equal
 TAPS = np.arange(32).reshape(16, 2) * 8000 - 2**17  # 18 bits
 GOOD = boards.line(7, 100_000, "c501" + LONG, (745 * 64 + 12, TAPS))
 
