@@ -79,11 +79,12 @@ def _open(port: SerialPort) -> int:
     try:
         # Two readers would each get some of the bytes.
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        tty.setraw(file)  # this also discards what has gone stale in the port's buffer
+        tty.setraw(file, termios.TCSANOW)
         settings = termios.tcgetattr(file)
         settings[tty.CFLAG] |= termios.CLOCAL | termios.CREAD
         settings[tty.ISPEED] = settings[tty.OSPEED] = getattr(termios, f"B{port.baud}")
         termios.tcsetattr(file, termios.TCSANOW, settings)
+        termios.tcflush(file, termios.TCIOFLUSH)  # old lines would pass for new ones
     except BaseException:
         os.close(file)
         raise

@@ -18,12 +18,12 @@ from tests.boards import BOOT, TROLLEY, VISITOR, Cable
 from tests.units import free_ports
 
 PAGE = Path(__file__).parents[2] / "docs" / "boards.md"
-LONGEST_S = 120
+LONGEST_S, RATE_HZ = 200, 5
 
 
 def play(cables, shell):
     """Print the room until the shell ends, and return the UTC at which the room's time is 0."""
-    logs = [boards.log(name, LONGEST_S) for name in boards.PLACES]
+    logs = [boards.log(name, LONGEST_S, RATE_HZ) for name in boards.PLACES]
     lines = sorted((each.time_s, i, each.line) for i, log in enumerate(logs) for each in log)
     start_s = time.time()
     for time_s, board, line in lines:
@@ -41,7 +41,7 @@ def test_six_boards_lead_to_live_positions(tmp_path):
     script = re.sub(r"127\.0\.0\.1:\d+", lambda _: next(ports), script)
     script = script.replace("/dev/ttyACM", f"{tmp_path}/tty")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    boards.bursts(LONGEST_S, 10)
+    boards.bursts(LONGEST_S, RATE_HZ)
     with ExitStack() as stack:
         cables = [
             stack.enter_context(closing(Cable(tmp_path / f"tty{i}").plug())) for i in range(6)
@@ -56,7 +56,9 @@ def test_six_boards_lead_to_live_positions(tmp_path):
                 os.killpg(shell.pid, signal.SIGKILL)
     printed = (tmp_path / "shell.txt").read_text()
     assert shell.wait() == 0, printed
-    assert len(re.findall(r"^ +[a-f] +ok ", printed, re.MULTILINE)) == 6, printed
+    assert len(re.findall(r"^ +[a-f] +[a-z ]+ [1-9]\d* +\d+% ", printed, re.MULTILINE)) == 6, (
+        printed
+    )
     assert json.loads(printed.splitlines()[-1])["name"] == "trolley"
     assert f"hearing tag {VISITOR}" in (tmp_path / "a.log").read_text()
 

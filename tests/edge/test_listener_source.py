@@ -56,6 +56,13 @@ def test_a_serial_port_outlasts_boots_cut_lines_and_its_cable(tmp_path):
     assert kept.windows.window_start.tolist() == [heard[1].window_start, heard[3].window_start]
 
 
+def test_lines_from_before_the_start_are_not_taken(tmp_path):
+    with closing(Cable(tmp_path / "tty").plug()) as cable:
+        cable.send("".join(f"{each.line}\n" for each in boards.log("a")[:30]))
+        with closing(ListenerSource(SerialPort(str(cable.path)), RADIO)) as source:
+            assert drain(source) == ([], {})
+
+
 def test_a_port_gets_its_baud_rate_and_one_reader(tmp_path):
     port = parse_source(f"listener:{tmp_path}/tty@460800")
     with closing(Cable(tmp_path / "tty").plug()), closing(ListenerSource(port, RADIO)):

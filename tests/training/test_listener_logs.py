@@ -58,8 +58,7 @@ def test_an_import_locates_with_no_survey(tmp_path, taps):
     found = pd.read_csv(tmp_path / "a.csv").query(f"tag == {tag_id(TROLLEY)} and time_s > 2")
     truth = boards.place(TROLLEY, found.time_s + 0.02)
     errors_m = np.linalg.norm(found[["x", "y"]] - truth[:, :2], axis=1)
-    print(np.nanmean(errors_m), np.median(errors_m), np.isnan(errors_m).mean())
-    assert np.mean(errors_m < 0.3) > 0.8
+    assert np.mean(errors_m < 0.15) > 0.9
 
 
 @pytest.mark.parametrize(
