@@ -18,7 +18,7 @@ from cirloc_training.importers.links import Indices, Links, write_links
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 1 << 30
+MAX_BYTES = 300 << 20
 """Of all logs together, which are held in memory."""
 BLOCK_BYTES = 4 << 20
 MAX_RUNS, LEAST_RUN_FRAMES = 512, 20
@@ -34,7 +34,7 @@ def import_listener(logs: Sequence[tuple[str, Path]], out: Path, site: Site, for
     if len(set(owners)) < MIN_RECEIVERS:
         raise CirlocError(f"give the logs of {MIN_RECEIVERS} receivers or more")
     if sum(path.stat().st_size for _, path in logs) > MAX_BYTES:
-        raise CirlocError(f"the logs are over {MAX_BYTES >> 30} GB together; import less at a time")
+        raise CirlocError(f"the logs are over {MAX_BYTES >> 20} MB together; import less at a time")
     parts = [_read(path, site) for _, path in logs]
     frames = Frames.concatenate(parts)
     _check_addresses(frames, site)
