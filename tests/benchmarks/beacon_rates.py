@@ -25,8 +25,8 @@ def row(rate_hz, folder):
     simulate(scene, folder / "traffic.h5", labelled=False)
     simulate(scene, folder / "walks.h5", seed=1)
     first_day(folder / "traffic.h5", folder / "bundle")
-    single, tracked = evaluate([folder / "bundle"], folder / "walks.h5", skip_s=4).results
-    single, tracked = single.metrics, tracked.metrics
+    (result,) = evaluate([folder / "bundle"], folder / "walks.h5", skip_s=4).results
+    single, tracked = result.metrics, result.tracked.metrics
     errors = (f"{each:.3f}" for each in (single.mae_m, single.cep_m, tracked.mae_m))
     return [f"{single.located:.1%}", *errors, f"{single.radius_coverage:.1%}"]
 

@@ -42,6 +42,14 @@ def test_a_receiver_that_hears_no_beacon_is_left_out_and_named():
     assert witness.raised == {"unknown clock"}
 
 
+def test_known_clocks_outlast_datagrams_that_are_held_up():
+    """Two hosts then put each beacon near the time of the next."""
+    fault = Fault("late datagrams", 2, 3, (0, 1), 0.19)
+    witness = simulate(replace(FREE, deadline=1.0, faults=(fault,)))
+    bursts = [burst for burst in witness.publications if 2 < witness.time_s(burst) < 5]
+    assert np.mean([witness.publications[burst][0].used[:2] for burst in bursts]) > 0.8
+
+
 def test_slow_beacons_raise_an_alarm():
     assert "beacons" in simulate(replace(FREE, beacon=2.0, seconds=16, period=0.2)).raised
 

@@ -32,7 +32,7 @@ LOST_VARIANCE = (200e-6 * LIGHT_M_PER_S) ** 2
 """A clock that may be so far off is forgotten. That takes over a minute without beacons."""
 JUMP_M = 1000.0
 """No blocked path is so late: the counter has jumped."""
-HOST_ERROR_S = 0.25
+HOST_ERROR_S = 0.7
 """Nor does a steady counter disagree with the host's clock by so much."""
 LATE_SIGMAS, EARLY_SIGMAS, REJECTED_SIGMAS = 2.0, 3.0, 5.0
 """Beyond the first two, a link counts for less. Beyond the last, it does not count."""
@@ -153,15 +153,12 @@ class ClockFilter:
             own_s = unwrap(beacon.counter - self._counter[receiver], near, base.bits) / base.rate_hz
             offset, rate, change = self._state[receiver].T / LIGHT_M_PER_S
             elapsed_s = own_s - offset - rate * own_s - change * own_s**2 / 2
-            fits = member & (np.abs(elapsed_s - host_elapsed_s) < HOST_ERROR_S)
-            if fits.any():
-                middle_s = np.sort(elapsed_s[fits])[fits.sum() // 2]
-                ahead = transition(middle_s)[0]
-                variance = np.einsum("i,irjr,j->r", ahead, self._joint, ahead)[receiver]
-                variance += offset_noise(middle_s) * self._wander[receiver]
-                allowed_m = JUMP_M + REJECTED_SIGMAS * np.sqrt(variance + variance[fits].max())
-                fits &= np.abs(elapsed_s - middle_s) * LIGHT_M_PER_S < allowed_m
-                fits &= fits.sum() >= min(2, member.sum())
+            # A host that was held up errs for all links alike, and restarted counters do not.
+            for credible in (np.abs(elapsed_s - host_elapsed_s) < HOST_ERROR_S, member):
+                middle_s, fits = self._agreeing(receiver, elapsed_s, member & credible)
+                fits &= fits.sum() > 1 or (member.sum() == 1 and credible is not member)
+                if fits.any():
+                    break
             self._strikes[receiver[member & ~fits]] += JUMP_STRIKES
             if fits.any():
                 return group, base.ticks(middle_s), fits
@@ -172,6 +169,19 @@ class ClockFilter:
         now = base.ticks(beacon.host_s)
         elapsed = unwrap(now - self._site_time, base.ticks(host_elapsed_s), base.bits)
         return self._groups, elapsed, np.zeros(len(receiver), bool)
+
+    def _agreeing(
+        self, receiver: Rows, elapsed_s: Floats, among: NDArray[np.bool_]
+    ) -> tuple[float, NDArray[np.bool_]]:
+        """The median `elapsed_s` of the links that are `among`, and which of them are near it."""
+        if not among.any():
+            return 0.0, among
+        middle_s = float(np.sort(elapsed_s[among])[among.sum() // 2])
+        ahead = transition(middle_s)[0]
+        variance = np.einsum("i,irjr,j->r", ahead, self._joint, ahead)[receiver]
+        variance += offset_noise(middle_s) * self._wander[receiver]
+        allowed_m = JUMP_M + REJECTED_SIGMAS * np.sqrt(variance + variance[among].max())
+        return middle_s, among & (np.abs(elapsed_s - middle_s) * LIGHT_M_PER_S < allowed_m)
 
     def _predict(self, elapsed: int) -> None:
         seconds, each = elapsed / self._base.rate_hz, np.arange(len(self._state))

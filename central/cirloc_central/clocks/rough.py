@@ -1,7 +1,8 @@
 """Puts free counters on one site time, closely enough to join bursts. It does no I/O.
 
 Until that is done, only the hosts' clocks can say which records are one burst. They are good to
-some milliseconds, which is enough for the beacons.
+some milliseconds, which is enough for the beacons. Once a receiver's own clock is known, that
+takes over.
 """
 
 from collections.abc import Iterator
@@ -15,12 +16,14 @@ from cirloc_central.clocks.history import KEEP_S, ClockHistory
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.columns import Columns
 from cirloc_shared.site import Site
-from cirloc_shared.timebase import TimeBase
+from cirloc_shared.timebase import TimeBase, unwrap
 
 APART_S = 0.04
 """Records of one beacon that lie further apart by the hosts' clocks are of different bursts."""
-PATIENCE_S = 0.5
+PATIENCE_S = 1.0
 """A burst waits no longer for a receiver that is behind the others."""
+CONFIRMED_S = 0.7
+"""A clock that no beacon has confirmed for so long may have restarted."""
 MOST_WAITING = 10_000
 """Parts. Beacons never come near it, unless the hosts' clocks stand still."""
 
@@ -28,6 +31,7 @@ MOST_WAITING = 10_000
 @dataclass(frozen=True, slots=True)
 class _Links(Columns):
     tag: Rows  # [link], an index into the site's reference tags
+    time_s: Floats  # [link], site time, by its own clock if that is known and else by its host's
     host_s: Floats  # [link]
     receiver: Rows  # [link]
     counter: NDArray[np.int64]  # [link]
@@ -43,6 +47,7 @@ class RoughClocks:
         self._reached_s = np.full(len(site.receivers), -np.inf)
         self._waiting: list[_Links] = []
         self._done_s = -np.inf
+        self._host_ahead_s = 0.0  # of site time
 
     def note(
         self,
@@ -53,42 +58,50 @@ class RoughClocks:
         t_cir: NDArray[np.int64],
     ) -> None:
         """Take the beacons from one receiver's records, which are unwrapped as the watermark is."""
-        self._reached_s[receiver] = host_s
+        base, history, time_s = self._base, self.history, host_s - self._host_ahead_s
+        known = history.latest and history.is_known_since(
+            receiver, history.latest.host_s - CONFIRMED_S
+        )
+        if known and (rough := history.roughly(host_s, receiver, watermark)) is not None:
+            time_s = unwrap(rough, base.ticks(time_s), base.bits) / base.rate_hz
+        self._reached_s[receiver] = time_s
         rows, which = np.nonzero(tag[:, None] == self._tags)
         if len(rows) and len(self._waiting) < MOST_WAITING:
-            when_s = host_s + (t_cir[rows] - watermark) / self._base.rate_hz
-            links = _Links(which, when_s, np.full(len(rows), receiver), t_cir[rows])
-            self._waiting.append(links[(when_s > self._done_s) & (when_s < host_s + PATIENCE_S)])
+            after_s, own = (t_cir[rows] - watermark) / base.rate_hz, np.full(len(rows), receiver)
+            links = _Links(which, time_s + after_s, host_s + after_s, own, t_cir[rows])
+            self._waiting.append(links[(links.time_s > self._done_s) & (after_s < PATIENCE_S)])
 
-    def advance(self) -> bool:
-        """Follow the clocks through the bursts that are whole, and say whether there were any."""
+    def advance(self) -> None:
+        """Follow the clocks through the bursts that are whole."""
         if not self._waiting:
-            return False
-        reached_s = self._reached_s
-        until_s = reached_s[reached_s >= reached_s.max() - PATIENCE_S].min() - APART_S
-        if all(part.host_s.min(initial=np.inf) > until_s for part in self._waiting):
-            return False
+            return
+        reached_s = self._reached_s[self._reached_s >= self._reached_s.max() - 2 * PATIENCE_S]
+        until_s = reached_s[reached_s >= np.median(reached_s) - PATIENCE_S].min() - APART_S
+        if all(part.time_s.min(initial=np.inf) > until_s for part in self._waiting):
+            return
         links = _Links.concatenate(self._waiting)
         # A server that holds several shards gets each record of a beacon once for each.
         keys = np.column_stack([links.receiver, links.counter & self._base.mask])
         links = links[np.unique(keys, axis=0, return_index=True)[1]]
-        links = links[np.lexsort((links.host_s, links.tag))]
-        gaps = (np.diff(links.tag) != 0) | (np.diff(links.host_s) > APART_S)
+        links = links[np.lexsort((links.time_s, links.tag))]
+        gaps = (np.diff(links.tag) != 0) | (np.diff(links.time_s) > APART_S)
         runs = np.split(np.arange(len(links)), np.flatnonzero(gaps) + 1)
         whole = [
-            rows for run in runs for rows in _bursts(links, run) if links.host_s[rows[-1]] < until_s
+            rows for run in runs for rows in _bursts(links, run) if links.time_s[rows[-1]] < until_s
         ]
         if not whole:
-            return False
+            return
         rest = np.delete(np.arange(len(links)), np.concatenate(whole))
         self._waiting, self._done_s = [links[rest]] if len(rest) else [], until_s
         beacons = [
-            Beacon(int(own.tag[0]), float(own.host_s[len(own) // 2]), own.receiver, own.counter)
+            Beacon(int(own.tag[0]), float(np.median(own.host_s)), own.receiver, own.counter)
             for own in (links[rows] for rows in whole if len(rows) > 1)
         ]
         for beacon in sorted(beacons, key=lambda beacon: beacon.host_s):
             self.history.add(beacon)
-        return True
+        if latest := self.history.latest:
+            ahead = unwrap(self._base.ticks(latest.host_s) - latest.site_time, 0, self._base.bits)
+            self._host_ahead_s = ahead / self._base.rate_hz
 
 
 def _bursts(links: _Links, run: Rows) -> Iterator[Rows]:
@@ -98,4 +111,4 @@ def _bursts(links: _Links, run: Rows) -> Iterator[Rows]:
         if len(np.unique(links.receiver[rows := parts.pop()])) == len(rows):
             yield rows
         else:
-            parts += np.split(rows, [np.diff(links.host_s[rows]).argmax() + 1])
+            parts += np.split(rows, [np.diff(links.time_s[rows]).argmax() + 1])
