@@ -61,6 +61,7 @@ def _once(recording: Recording, rows: NDArray[np.int64], start_s: float) -> Iter
 class FreeFpgas(Fpgas):
     """A watermark is counted back from the receiver's next window, or else on from its last."""
 
+    heartbeat_s = 0.02  # a server with free clocks waits far longer for a receiver
     _windows: dict[int, tuple[NDArray[np.float64], NDArray[np.int64]]] | None = None
 
     def _starts(self, take: Take) -> NDArray[np.int64]:

@@ -88,6 +88,8 @@ class Fpgas:
     Each burst is moved to its new time by whole ticks, which leaves its position as it was.
     """
 
+    heartbeat_s = HEARTBEAT_S
+
     def __init__(
         self, site: Site, targets: Mapping[str, Address], datagram_bytes: int = ETHERNET_BYTES
     ) -> None:
@@ -143,7 +145,7 @@ class Fpgas:
     def _play(self, take: Take) -> None:
         start, done, last_s = self._starts(take), 0, -np.inf
         while done < len(take):
-            wake_s = np.clip(take.due_s[done], last_s + LEAST_GAP_S, last_s + HEARTBEAT_S)
+            wake_s = np.clip(take.due_s[done], last_s + LEAST_GAP_S, last_s + self.heartbeat_s)
             time.sleep(max(0, wake_s + PIPELINE_S + self.started_s - time.monotonic()))
             last_s = time.monotonic() - self.started_s - PIPELINE_S
             end = min(int(take.due_s.searchsorted(last_s, "right")), done + 500)
