@@ -54,6 +54,7 @@ class FreeIntake:
         self._index = {name: index for index, name in enumerate(site.names)}
         self._waiting = defaultdict[Sender, deque[_Waiting]](deque)
         self._latest: dict[str, Stamp] = {}  # of each receiver's live batches
+        self._heard_ns: dict[str, int] = {}  # when that batch arrived
         self._stepped_ns = 0
 
     def add(
@@ -64,7 +65,8 @@ class FreeIntake:
         first = self._base.unwrap_before(batch.base, stamp.counter)
         records = unpacker.unpack(batch, first, locator.manifest if locator else None)
         if index is not None and not (batch.backlog or batch.silent):
-            self._latest[sender.receiver], host_s = stamp, stamp.when_ns * 1e-9
+            self._latest[sender.receiver], self._heard_ns[sender.receiver] = stamp, now_ns
+            host_s = stamp.when_ns * 1e-9
             self._clocks.note(index, stamp.counter, host_s, records.tag, records.t_cir)
         self._waiting[sender].append(_Waiting(batch, stamp, records, now_ns))
         self._pass_on(sender, now_ns)
@@ -87,7 +89,7 @@ class FreeIntake:
             self._index = {name: index for index, name in enumerate(site.names)}
 
     def heard_ns(self, receiver: str) -> int:
-        return self._latest[receiver].when_ns if receiver in self._latest else -FAR
+        return self._heard_ns.get(receiver, -FAR)
 
     def own_counter(self, receiver: str, when_ns: int) -> int | None:
         """About what a receiver's counter reads at that time."""
