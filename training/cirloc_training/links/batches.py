@@ -11,7 +11,9 @@ from cirloc_central.locating.link_head import HEARD, KNOWN, RANGE, TAP, USUAL, H
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Columns
 from cirloc_shared.preparation import LEVEL_RANGE_DB
+from cirloc_training.links.fits import Floats
 from cirloc_training.links.observations import LEAST_LINKS, Observations, PreparedWindows
+from cirloc_training.links.shadows import cast_shadows
 
 LOST_SHARE = 0.8
 """The most that a burst loses of its links. Most lose next to none."""
@@ -36,6 +38,7 @@ class Lesson:
     blur_m2: float = 0.0  # the labels' variance
     offset_taps: float = 0.0  # the most by which the receivers' timing offsets scatter
     detour_share: float = 0.0  # of the bursts, in which some links look clear but come late
+    shadow_share: float = 0.0  # of the bursts, whose links on one side come from other places
     own_share: float = 1.0  # of the links, whose receivers are known by what has been learned
     mapped_share: float = 1.0  # of the bursts, which use the place map
     teaches_map: bool = True  # with its own labels, a model would map its own errors
@@ -65,6 +68,12 @@ class Examples(Columns):
             bursts.latents, bursts.receiver, inputs["links"], inputs["burst"], radios, seen.position
         )
 
+    @property
+    def distance_m(self) -> Floats:
+        """[burst, slot]"""
+        apart: Floats = np.linalg.norm(self.links[..., :RANGE] - self.truth[:, None], axis=2)
+        return apart
+
     def in_slots(self, slots: int) -> "Examples":
         """With just so many slots. Those that are cut off must be empty."""
 
@@ -87,9 +96,13 @@ class Source:
     chance: NDArray[np.float64] | None = None
 
     def draw(self, count: int, random: np.random.Generator) -> Batch:
-        lesson = self.lesson
-        drawn = self.examples[random.choice(len(self.examples), count, p=self.chance)]
+        lesson, drawn = self.lesson, self._some(count, random)
         links, burst, shape = drawn.links, drawn.burst, drawn.receiver.shape
+
+        moved: Floats | float = 0.0
+        if lesson.shadow_share:
+            others = self._some(count, random)
+            moved = cast_shadows(drawn, others, self.windows, lesson.shadow_share, random)
 
         loss = LOST_SHARE * random.random((count, 1)) ** 5
         heard = links[..., HEARD] * (random.random(shape) >= loss)
@@ -105,9 +118,9 @@ class Source:
 
         facts = self.windows.facts[drawn.window].astype(np.float32)
         gain_db = np.where(random.random(shape) < ODD_GAIN_SHARE, ODD_GAIN_DB, GAIN_DB)
-        facts[..., 0] += random.normal(size=shape) * gain_db / LEVEL_RANGE_DB
+        facts[..., 0] += random.normal(size=shape) * gain_db / LEVEL_RANGE_DB + moved
 
-        distance_m = np.linalg.norm(links[..., :RANGE] - drawn.truth[:, None], axis=2)
+        distance_m = drawn.distance_m
         farness = distance_m / np.average(distance_m, 1, links[..., HEARD], keepdims=True)
         chance = (random.random((count, 1)) < lesson.detour_share) * random.random((count, 1))
         detour = random.random(shape) < DETOUR_LINKS * chance * farness
@@ -131,6 +144,9 @@ class Source:
             "truth": drawn.truth,
             "lesson": np.tile(np.array(weights, np.float32), (count, 1)),
         }
+
+    def _some(self, count: int, random: np.random.Generator) -> Examples:
+        return self.examples[random.choice(len(self.examples), count, p=self.chance)]
 
 
 def mixed_batch(sources: Sequence[tuple[Source, int]], random: np.random.Generator) -> Batch:

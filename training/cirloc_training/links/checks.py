@@ -25,7 +25,9 @@ class Scores:
     """On bursts that training has not learned. Lower is better, and None is not measured."""
 
     survey_error_m: float | None
-    traffic_misfit: float | None  # the links' mean negative log-likelihood on smoothed tracks
+    # The links' mean negative log-likelihood on smoothed tracks, plus the logarithm of the fixes'
+    # mean distance from them. Links with narrower scales can lower the first, but not the second.
+    traffic_misfit: float | None
     traffic_error_m: float | None  # what the radii let one expect
 
     @classmethod
@@ -40,7 +42,9 @@ class Scores:
             receivers = model.manifest.site.positions
             assert receivers is not None
             each = CorrectedLinks.of(fixes, receivers).unlikelihood(position)
-            misfit = float(np.average(each, weights=place_shares(tag, position, CELL_M)))
+            scatter_m = np.hypot(*(fixes.position - position)[:, :2].T) + 1e-3
+            means = np.average([each, scatter_m], 1, place_shares(tag, position, CELL_M))
+            misfit = float(means[0] + np.log(means[1]))
             located = fixes.radius_m[fixes.located]
             expected_m = ERROR_OF_RADIUS * float(located.mean()) if len(located) else None
         return cls(error_m, misfit, expected_m)

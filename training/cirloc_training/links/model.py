@@ -79,6 +79,12 @@ class LinkModel(Model):
             self.network.encoder.trainable = self.network.radio.trainable = False
         self.examples = parent.examples if head_only else {}
 
+    def cover(self, surveyed: NDArray[np.float32]) -> None:
+        """Let the place map count at these [burst, 3] places too."""
+        place_map, receivers = self.network.head.place_map, self.card.manifest.site.positions
+        assert place_map is not None and receivers is not None
+        place_map.cover(receivers, surveyed)
+
     @property
     def radios(self) -> NDArray[np.float32]:
         """[receiver, trait], the encoder's input `radio`."""

@@ -18,7 +18,7 @@ from cirloc_training.links.fits import Floats
 GAP_S = 1.5
 """A longer silence ends a track."""
 LEAST_STEP_S = 0.005
-ACCELERATION_M2_PER_S3 = 1.0  # q
+ACCELERATION_M2_PER_S3 = 0.3  # q
 CLIMB_M2_PER_S = 0.002  # qz
 RADIUS_SIGMAS = 2.448  # of the circle that holds 95% of a round Gaussian
 INDEPENDENT_S = 0.2

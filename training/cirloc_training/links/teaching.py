@@ -6,6 +6,7 @@ Simulated plants and the model's memory are mixed in, so that it loses nothing t
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,12 +32,20 @@ LEARNING_RATE, WEIGHT_DECAY, MAP_DECAY = 2.5e-3, 0.05, 0.05
 XLA_STEPS = 1000  # fewer do not repay the compiling
 STEPS_A_PLANT, MOST_PLANTS, BURSTS_A_PLANT = 200, 30, 500
 CELL_M = 2.0
+LAST_SHARE, LAST_RATE = 0.3, 0.5
+"""So many of the steps, at this share of the learning rate, learn the validation stretches too."""
 
-SURVEY = Lesson(radius=0.0, own_share=0.98, mapped_share=0.7, jitter_m=0.15)
+SURVEY = Lesson(radius=0.0, own_share=0.98, mapped_share=0.7, jitter_m=0.15, shadow_share=0.5)
 VALIDATION = Lesson(position=0.0, link=0.0, radius=2.0)
 """The radius is learned where the errors are those of bursts that have not been learned."""
 TRAFFIC = Lesson(
-    radius=0.0, blur_m2=0.002, own_share=0.98, mapped_share=0.9, teaches_map=False, jitter_m=0.1
+    radius=0.0,
+    blur_m2=0.002,
+    own_share=0.98,
+    mapped_share=0.9,
+    teaches_map=False,
+    jitter_m=0.1,
+    shadow_share=0.3,
 )
 
 
@@ -48,12 +57,16 @@ class Course:
     memory: Memory | None
     steps: int
     minutes: float | None
-    checkpoint: Path
+    checkpoints: tuple[Path, Path]  # of the first steps and of the last
 
 
-def default_steps(surveyed: int, unlabelled: int) -> int:
-    """A larger recording is mostly a denser one, which needs fewer passes."""
-    return min(max(30 * (math.isqrt(surveyed) + math.isqrt(unlabelled)), 500), 12_000)
+def default_steps(surveyed: int, unlabelled: int, tuning: bool) -> int:
+    """A larger recording is mostly a denser one, which needs fewer passes.
+
+    Traffic gets fewer than a survey, since a model then begins to learn its own errors.
+    """
+    steps = max(50 * math.isqrt(surveyed), 25 * math.isqrt(unlabelled))
+    return min(max(steps // 2 if tuning else steps, 500), 12_000)
 
 
 def self_labelled(model: LinkModel, traffic: Observations) -> Observations:
@@ -62,8 +75,11 @@ def self_labelled(model: LinkModel, traffic: Observations) -> Observations:
     return replace(traffic, position=position.astype(np.float32))
 
 
-def teach(model: LinkModel, course: Course) -> int:
-    """Train `model`, and return the number of steps that it took."""
+def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) -> int:
+    """Train `model`, and return the number of steps that it took; 0 if they did no good.
+
+    `has_improved` is asked once, while the model has not yet learned the validation stretches.
+    """
     card, manifest = model.card, model.card.manifest
 
     def source(seen: Observations, lesson: Lesson, calibrated: bool = False) -> Source:
@@ -73,6 +89,9 @@ def teach(model: LinkModel, course: Course) -> int:
         examples = Examples.of(seen, own, card.radio)
         return Source(examples, seen.windows, lesson, chance / chance.sum())
 
+    if len(course.survey):
+        surveyed = np.concatenate([course.survey.position, course.validation.position])
+        model.cover(surveyed)
     steady = [(_rehearsal(model, course.steps), SIMULATED_BURSTS)]
     if len(course.validation):
         steady.append((source(course.validation, VALIDATION), VALIDATION_BURSTS))
@@ -85,19 +104,30 @@ def teach(model: LinkModel, course: Course) -> int:
     room = BATCH - sum(count for _, count in steady)
     *counts, traffic_count = _shares(room, [*(seen for seen, _, _ in kinds), course.traffic])
     steady += [(source(*kind), count) for kind, count in zip(kinds, counts, strict=True)]
-    sources = list(steady)
+    self_taught: list[tuple[Source, int]] = []
 
     def relabel() -> None:
         if traffic_count:
             labelled = self_labelled(model, course.traffic)
-            sources[:] = [*steady, (source(labelled, TRAFFIC), traffic_count)]
+            self_taught[:] = [(source(labelled, TRAFFIC), traffic_count)]
 
     # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
     xla = card.encoder is None and course.steps >= XLA_STEPS
     trainer = Trainer(model.network, muon(WEIGHT_DECAY, MAP_DECAY), card.seed, xla)
     round_steps = max(ROUND_STEPS, len(course.traffic) // 80) if traffic_count else 1
-    cycle = Cycle(course.steps, LEARNING_RATE, course.minutes, course.checkpoint, round_steps)
-    trainer.run(cycle, lambda random: mixed_batch(sources, random), "training", relabel)
+
+    def run(title: str, steps: int, rate: float, checkpoint: Path) -> None:
+        minutes = course.minutes and course.minutes * steps / course.steps
+        cycle = Cycle(steps, rate, minutes, checkpoint, round_steps)
+        trainer.run(cycle, lambda random: mixed_batch(steady + self_taught, random), title, relabel)
+
+    last = int(LAST_SHARE * course.steps) if len(course.validation) else 0
+    run("training", course.steps - last, LEARNING_RATE, course.checkpoints[0])
+    if not has_improved():
+        return 0
+    if last:  # the stretches would stay holes in the map
+        steady[1] = source(course.validation, replace(SURVEY, radius=2.0)), VALIDATION_BURSTS
+        run("finishing", last, LAST_RATE * LEARNING_RATE, course.checkpoints[1])
     return trainer.steps
 
 

@@ -65,15 +65,16 @@ def train_by_link(
     model = _first_model(card, settings, encoder)
     _calibrate(model, material, parent if memory else None)
     key = sha256(repr((version("cirloc"), card, settings)).encode())[:8]
-    checkpoint = out.resolve().with_name(f"{out.name}.{key}.resume.npz")
-    learned = _teach_and_check(model, material, memory, settings, checkpoint)
+    first, last = (out.resolve().with_name(f"{out.name}.{key}.resume-{i}.npz") for i in (1, 2))
+    learned = _teach_and_check(model, material, memory, settings, (first, last))
     model.card = replace(model.card, seconds=time.monotonic() - started)
 
     with atomic(out, force, CARD) as draft:
         model.write(draft)
         learned.write(draft)
         _write_sample(draft / SAMPLE, model, recordings, choice)
-    checkpoint.unlink(missing_ok=True)
+    first.unlink(missing_ok=True)
+    last.unlink(missing_ok=True)
     return model
 
 
@@ -171,7 +172,7 @@ def _teach_and_check(
     material: Material,
     memory: Memory | None,
     settings: Settings,
-    checkpoint: Path,
+    checkpoints: tuple[Path, Path],
 ) -> Memory:
     """Leave `model` as the better of what it was and what it learns. Return what to remember."""
     from cirloc_training.links.checks import LEAST_COVERED, Scores, covered_share
@@ -191,27 +192,27 @@ def _teach_and_check(
             log.info("that teaches nothing: tags must move, and send once a second or more")
             traffic = traffic[np.zeros(0, int)]
 
-    start, first = (
-        model.network.named_weights(),
-        Scores.of(model, material.validation, material.left_out),
-    )
-    scores, steps, planned = first, 0, 0
+    start, steps, planned = model.network.named_weights(), 0, 0
+    scores = Scores.of(model, material.validation, material.left_out)
+
+    def has_improved() -> bool:
+        nonlocal scores
+        new = Scores.of(model, material.validation, material.left_out)
+        log.debug("before: %s; after: %s", scores, new)
+        # Traffic that did not teach is no judge either.
+        better = (new if len(traffic) else replace(new, traffic_misfit=None)).beat(scores)
+        scores = new if better else scores
+        return better
+
     if len(material.survey) or len(traffic):
-        planned = settings.steps or default_steps(len(material.survey), len(traffic))
-        log.info(
-            "training on %s labelled and %s other bursts",
-            f"{len(material.survey):,}",
-            f"{len(traffic):,}",
-        )
+        usual = default_steps(len(material.survey), len(traffic), tuning=memory is not None)
+        planned = settings.steps or usual
+        counts = f"{len(material.survey):,} labelled and {len(traffic):,} other bursts"
+        log.info("training on %s", counts)
         taught = (material.survey, material.validation, traffic, memory)
-        steps = teach(model, Course(*taught, planned, settings.minutes, checkpoint))
-        scores = Scores.of(
-            model, material.validation, material.left_out if len(traffic) else traffic
-        )
-        log.debug("before: %s; after: %s", first, scores)
-        if not scores.beat(first):
+        steps = teach(model, Course(*taught, planned, settings.minutes, checkpoints), has_improved)
+        if not steps:
             model.network.load(start)
-            scores, steps = first, 0
 
     accuracy_m = {"validation": scores.survey_error_m, "traffic": scores.traffic_error_m}
     manifest = replace(

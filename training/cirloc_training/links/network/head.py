@@ -26,8 +26,6 @@ ROUGH_BLURS = (0.05, 0.01, 0.002, 0.0003)
 HEIGHT_WEIGHT = 4.0
 """One over the variance of a tag's z about the usual one, in step 2."""
 KNOWN_HEIGHT_WEIGHT = 1e6
-RADIUS_MARGIN = 1.22
-"""The radius is learned on simulated tags and on a survey's own. Other tags err so much more."""
 KEPT = 16
 """So many of step 2's hidden values go on to step 3."""
 LOG_POWER = 9.21
@@ -134,12 +132,12 @@ class Practice:
 
 
 class Head(keras.Layer):
-    def __init__(self, place_map: PlaceMap | None) -> None:
+    def __init__(self, place_map: PlaceMap | None, radius_margin: float) -> None:
         super().__init__(name="head")
         self.revise, self.steer = Block(5), Block(2)
         self.restrain = Dense(3, 0.1)
         self.radius_hidden, self.radius = Dense(32), Dense(2, 0.1)
-        self.place_map = place_map
+        self.place_map, self._radius_margin = place_map, radius_margin
         self.built = True
 
     def outputs(self, inputs: dict[str, Array]) -> dict[str, Array]:
@@ -147,7 +145,7 @@ class Head(keras.Layer):
         links = Links.of(inputs)
         result = self.run(links)
         radii = [ops.exp(result.log_radius), ops.exp(result.log_z_radius) * (1 - links.known)]
-        radii[0] = radii[0] * RADIUS_MARGIN
+        radii[0] = radii[0] * self._radius_margin
         return {
             "fix": ops.transpose(ops.squeeze(ops.concatenate(result.position + radii, 1), 0)),
             "fits": ops.transpose(ops.concatenate(result.fits, axis=1), (2, 0, 1)),
@@ -177,17 +175,17 @@ class Head(keras.Layer):
         gain = level + 2 * (log_distance - total(log_distance * links.share))
         seen = [bounded(level, 6) * 0.6, bounded(gain, 4) * 0.7, log_distance - 2.8, 2 * slopes[2]]
         seen += [links.traits, 3 * links.latents[:, 1:]]  # the latents last: their number may vary
-        place = None
+        place = mapped = None
         if self.place_map is not None:
             away = [start[axis] - links.anchors[axis] for axis in (0, 1)]
-            place = self.place_map.look_up(links.page, away[0], away[1], distance)
+            place, mapped = self.place_map.look_up(links.page, away[0], away[1], distance)
             if practice:
                 place = fixed(place) + (place - fixed(place)) * practice.teaches_map
         (delay, early, late, *bend), hidden, _ = self.revise.run(
             seen, links.summary(), links.share, slopes, place
         )
         # Only a map can tell in which direction an echo comes.
-        bend = [each * ops.minimum(links.page, 1) for each in bend] if place is not None else []
+        bend = [each * mapped for each in bend] if mapped is not None else []
         for axis, each in enumerate(bend):
             slopes[axis] = slopes[axis] + each
         unit_m = ops.exp(fixed(ranges.log_early)) + 0.05 * links.tap_m

@@ -18,6 +18,10 @@ from cirloc_training.links.network.layers import channels
 from cirloc_training.links.network.place_map import GAIN, PlaceMap
 
 ENCODER_SHAPES = {"features": (LINK_TAPS, 3), "facts": (FACTS,), "radio": (RADIO_TRAITS,)}
+RADIUS_MARGIN = 1.22
+"""The radius is learned on simulated tags and on a survey's own. Other tags err so much more."""
+SELF_TAUGHT_MARGIN = 1.06
+"""A model that learns from traffic alone has met the other tags."""
 _OWN = ("own_radio", "own_traits")
 
 
@@ -37,7 +41,8 @@ class LinkNetwork(keras.Model):
         super().__init__(name="network")
         self.latents, self._receivers = latents, receivers
         self.encoder: Any = LinkEncoder(latents, trunk) if latents else None
-        self.head = Head(PlaceMap(receivers, cell_m) if cell_m else None)
+        margin = SELF_TAUGHT_MARGIN if receivers and not cell_m else RADIUS_MARGIN
+        self.head = Head(PlaceMap(receivers, cell_m) if cell_m else None, margin)
         if receivers:
             # Three axes each, since the optimizer takes a weight with two for a layer's matrix.
             shapes = (receivers, 1, RADIO_TRAITS), (receivers, 1, HEAD_TRAITS - 1)
