@@ -102,6 +102,13 @@ class Witness:
         if crashed:
             self._sent[list(self._unacknowledged[agent]), agent.index] = NOT_SENT
 
+    def server_crashed(self, server):
+        """What it shed and acknowledged is gone, though other agents may send their part again."""
+        self.server_ended(server)
+        if server.engine.assembler.books().dropped.get("overload"):
+            unpublished = ~np.isin(np.arange(len(self._sent)), list(self.publications))
+            self._sent[self._acknowledged & unpublished[:, None]] = NOT_SENT
+
     def server_ended(self, server):
         books = server.engine.assembler.books()
         # With free clocks, a batch may wait outside the books until its stream ends.

@@ -373,7 +373,7 @@ class Site:
 
     def _server_crash(self, fault):
         if self.server.alive:
-            self.witness.server_ended(self.server)
+            self.witness.server_crashed(self.server)
             self.server.alive, self.server_back_at = False, fault.end
             for agent in self.agents:
                 agent.cut(0.0)
