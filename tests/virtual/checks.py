@@ -213,6 +213,7 @@ class Witness:
         anew = plan.of_kind("restart", "server crash", "overload")
         starts = [*self._first_s.values(), *(fault.end for fault in anew)]
         spans = [(each - plan.period, each + plan.period + 4 * plan.beacon) for each in starts]
+        spans += [(fault.start, fault.start + 2) for fault in plan.of_kind("restart")]
         unknown[self._during(spans)] = True
         return unknown
 

@@ -107,9 +107,10 @@ class ClockHistory:
             return None
         base, columns, last = self._base, self._columns, self._count - 1
         index = last if host_s >= self.latest.host_s else int(self._before(np.array(host_s)))
-        for each in (index, last):
+        trusted = columns["trusted"][:, receiver]
+        for each in (index, last) if trusted[index] or not trusted[last] else (last, index):
             since_s = host_s - columns["host_s"][each]
-            settled = columns["trusted"][each, receiver] or abs(since_s) < UNSETTLED_S
+            settled = trusted[each] or abs(since_s) < UNSETTLED_S
             if columns["group"][each, receiver] != NO_GROUP and settled:
                 ticks = counter - int(columns["counter"][each, receiver])
                 own_s = unwrap(ticks, base.ticks(since_s), base.bits) / base.rate_hz

@@ -19,7 +19,7 @@ from cirloc_shared.wire import Unpacker
 
 PATIENCE_NS = 10_000_000_000
 MOST_WAITING = 2500
-"""A stream's batches wait so long for their clock to be known, and so many of them."""
+"""A stream waits so long for its clock to be known, and with so many batches at most."""
 STEP_NS = 20_000_000
 """The beacons are looked at no more often."""
 
@@ -28,7 +28,6 @@ class _Waiting(NamedTuple):
     batch: pb.Batch
     stamp: Stamp
     records: Records  # with t_CIR by the receiver's own clock, unwrapped as `stamp.counter` is
-    arrival_ns: int
 
 
 class _Unpacked(Unpacker):
@@ -55,6 +54,7 @@ class FreeIntake:
         self._waiting = defaultdict[Sender, deque[_Waiting]](deque)
         self._latest: dict[str, Stamp] = {}  # of each receiver's live batches
         self._heard_ns: dict[str, int] = {}  # when that batch arrived
+        self._unknown_ns: dict[Sender, int] = {}  # since when its clock has not been known
         self._stepped_ns = 0
 
     def add(
@@ -68,7 +68,7 @@ class FreeIntake:
             self._latest[sender.receiver], self._heard_ns[sender.receiver] = stamp, now_ns
             host_s = stamp.when_ns * 1e-9
             self._clocks.note(index, stamp.counter, host_s, records.tag, records.t_cir)
-        self._waiting[sender].append(_Waiting(batch, stamp, records, now_ns))
+        self._waiting[sender].append(_Waiting(batch, stamp, records))
         self._pass_on(sender, now_ns)
 
     def step(self, now_ns: int) -> None:
@@ -81,6 +81,7 @@ class FreeIntake:
     def forget(self, sender: Sender) -> None:
         """Its stream has ended. The agent will send again what was waiting."""
         self._waiting.pop(sender, None)
+        self._unknown_ns.pop(sender, None)
 
     def use(self, site: Site) -> None:
         """With other receivers or beacons, the clocks are found anew."""
@@ -102,14 +103,16 @@ class FreeIntake:
         waiting, history = self._waiting[sender], self._clocks.history
         index, counts = self._index.get(sender.receiver), self._assembler.counts
         while waiting:
-            batch, stamp, records, arrival_ns = waiting[0]
+            batch, stamp, records = waiting[0]
             host_s, site_time = stamp.when_ns * 1e-9, None
             if index is not None and not batch.silent:
                 site_time = history.roughly(host_s, index, stamp.counter)
-                hopeless = history.is_known_since(index, host_s + APART_S)
-                patient = now_ns < arrival_ns + PATIENCE_NS and len(waiting) < MOST_WAITING
-                if site_time is None and patient and not hopeless:
-                    return
+                if site_time is not None:
+                    self._unknown_ns.pop(sender, None)
+                elif not history.is_known_since(index, host_s + APART_S):
+                    waited_ns = now_ns - self._unknown_ns.setdefault(sender, now_ns)
+                    if waited_ns < PATIENCE_NS and len(waiting) < MOST_WAITING:
+                        return
             waiting.popleft()
             first = self._base.unwrap_before(batch.base, stamp.counter)
             if site_time is None:
