@@ -206,14 +206,16 @@ class ClockFilter:
         receiver, late_m, count = receiver[known], late_m[known], len(self._state)
         joint = self._joint.reshape(3 * count, 3 * count)
         cross, noise = joint[:, receiver], self.paths.variance[beacon.tag, receiver]
-        weight = np.linalg.inv(cross[receiver] + np.diag(noise))
+        spread = cross[receiver] + np.diag(noise)
+        weight = np.linalg.inv(spread)
         pull = weight.sum(axis=1)
         weight -= np.outer(pull, pull / pull.sum())  # the time of sending is unknown
-        surprise_m, variance, counted = _discount_outliers(weight, late_m)
+        surprise_m, variance, counted = _discount_outliers(weight, spread, late_m)
 
         gain = cross @ weight
         self._state += (gain @ late_m).reshape(3, count).T
-        joint -= gain @ cross.T
+        # Joseph's form. The shorter one turns rounding in the gain into negative variances.
+        joint += (gain @ spread - 2 * cross) @ gain.T
         self._joint = ((joint + joint.T) / 2).reshape(self._joint.shape)
 
         settled = self._bursts[receiver] >= SETTLED_BURSTS
@@ -273,15 +275,20 @@ class ClockFilter:
         self._state[:, 1] += change
 
 
-def _discount_outliers(weight: Floats, late_m: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+def _discount_outliers(
+    weight: Floats, spread: Floats, late_m: Floats
+) -> tuple[Floats, Floats, NDArray[np.bool_]]:
     """Lower the `weight` [link, link] of the links that the others contradict, the worst first.
 
+    Their variance in the covariance `spread` [link, link] is raised to match.
     Gives how late each link is by the others, the variance of that, and whether it still counts.
     """
     variance = 1 / np.diag(weight)
     surprise_m, untouched = weight @ late_m * variance, np.ones(len(late_m), bool)
     counted = untouched.copy()
-    while counted.sum() > 1 and untouched.any():
+    for _ in late_m:
+        if counted.sum() < 2:
+            break
         variance[untouched] = 1 / np.diag(weight)[untouched]
         surprise_m[untouched] = (weight @ late_m * variance)[untouched]
         sigmas = surprise_m / np.sqrt(variance)
@@ -291,4 +298,6 @@ def _discount_outliers(weight: Floats, late_m: Floats) -> tuple[Floats, Floats, 
         untouched[worst], counted[worst] = False, abs(sigmas[worst]) < REJECTED_SIGMAS
         kept = counted[worst] / excess[worst] ** 2
         weight -= np.outer(weight[worst], weight[worst] * (1 - kept) * variance[worst])
+        if kept:
+            spread[worst, worst] += (1 / kept - 1) * variance[worst]
     return surprise_m, variance, counted & (counted.sum() > 1)
