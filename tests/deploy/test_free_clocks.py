@@ -175,9 +175,11 @@ def test_live_positions_equal_those_of_locate(free, tmp_path):
     expected = table.loc[outcome.row[outcome.burst]]
     assert len(expected) == len(set(outcome.burst)) >= len(outcome.row) - 30
     apart_m = np.linalg.norm(outcome.positions.position[:, :2] - expected[["x", "y"]], axis=1)
-    whole = (outcome.positions.used.sum(axis=1) == expected.receivers)[expected.time_s > 1]
+    # The server may have missed the first beacons, which the filter soon forgets.
+    settled = expected.time_s > expected.time_s.min() + 1.5
+    whole = (outcome.positions.used.sum(axis=1) == expected.receivers)[settled]
     # On a busy machine some bursts meet their deadline first, and so do some beacons.
-    assert np.quantile(apart_m[expected.time_s > 1][whole], 0.95 if whole.all() else 0.5) < 0.02
+    assert np.quantile(apart_m[settled][whole], 0.95 if whole.all() else 0.5) < 0.02
 
     rate_ppm = np.array([receiver.clock.rate_ppm for receiver in seen[-1].receivers])
     ahead_s = Simulator(SCENE, 1).clocks.ahead_s(np.arange(6), np.array([[5.0], [5.5]]))
