@@ -162,3 +162,14 @@ def test_the_doubt_widens_the_radius_as_the_geometry_says():
     assert widened.radius_m == pytest.approx(np.hypot(0.1, 1.8 * 0.5), rel=1e-4)
     assert widened.links.late_m == pytest.approx(0.5 * ones)
     assert widened.z_radius_m == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_receivers_that_join_two_unsettled_ones_keep_their_variances_positive(seed):
+    world = World(np.ones((2, 6), bool), seed)
+    with np.errstate(invalid="raise"):
+        world.hears[:, 2:] = False
+        world.send(0, 0.2)
+        world.hears[:] = True
+        world.send(0.7, 3)
+    assert rms(world.errors_m(2.8, 3)[0]) < 0.3
