@@ -101,7 +101,9 @@ def cells(scores):
 def main(data, out, rows):
     out.mkdir(exist_ok=True)
     prepare(data, out, rows)
-    print("| row | located |" + " error | in radius | wrong | z error |" * 2 + " cost |")
+    print(
+        "| row | located |" + " error | in radius | wrong | z error |" * 2 + " cost | z in bound |"
+    )
     for name in rows:
         (command, scored), bundle, cost = ROWS[name], out / name, ""
         words = [word.format(data=data, out=out) for word in command.split()]
@@ -114,6 +116,7 @@ def main(data, out, rows):
         printed = run("cirloc", "evaluate", bundle, walks, "--skip-s", 2, "--json")
         scores = json.loads(printed)
         row = [name, f"{scores['located']:.2%}", *cells(scores), *cells(scores["tracked"]), cost]
+        row.append(f"{scores['z_radius_coverage']:.1%}")
         print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -107,7 +107,7 @@ def test_a_survey_of_one_area_after_another_leaves_no_place_blind(folder, first,
 
     def error_m(locator, keep):
         metrics = scored(locator, folder / "walks.h5", keep)
-        assert metrics.located >= 0.99
+        assert metrics.located >= 0.99 and metrics.z_radius_coverage > 0.85
         return metrics.mae_m
 
     assert error_m(one, west) < error_m(first, west)

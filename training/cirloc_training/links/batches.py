@@ -32,9 +32,10 @@ Batch = dict[str, NDArray[Any]]
 class Lesson:
     """What a kind of burst teaches, and how it is varied."""
 
-    position: float = 1.0  # the weights of the three losses
+    position: float = 1.0  # the weights of the four losses
     link: float = 1.0
     radius: float = 1.0
+    z_radius: float = 0.0  # a survey keeps to one height, which is easily learned by heart
     blur_m2: float = 0.0  # the labels' variance
     offset_taps: float = 0.0  # the most by which the receivers' timing offsets scatter
     detour_share: float = 0.0  # of the bursts, in which some links look clear but come late
@@ -45,7 +46,7 @@ class Lesson:
     jitter_m: float = 0.0  # of the rough position
 
 
-SIMULATED = Lesson(offset_taps=0.09, detour_share=0.35, own_share=0.0)
+SIMULATED = Lesson(z_radius=1.0, offset_taps=0.09, detour_share=0.35, own_share=0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +131,8 @@ class Source:
         told = random.random(count) < KNOWN_HEIGHT_SHARE
         burst[told, USUAL:KNOWN], burst[told, KNOWN] = drawn.truth[told, 2:], 1
 
-        weights = (lesson.position, lesson.link, lesson.radius, lesson.blur_m2, lesson.teaches_map)
+        losses = (lesson.position, lesson.link, lesson.radius, lesson.z_radius)
+        weights = (*losses, lesson.blur_m2, lesson.teaches_map)
         own = random.random(shape) < lesson.own_share
         return {
             "features": self.windows.features[drawn.window].astype(np.float32),

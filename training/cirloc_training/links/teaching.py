@@ -60,13 +60,13 @@ class Course:
     checkpoints: tuple[Path, Path]  # of the first steps and of the last
 
 
-def default_steps(surveyed: int, unlabelled: int, tuning: bool) -> int:
+def default_steps(surveyed: int, unlabelled: int) -> int:
     """A larger recording is mostly a denser one, which needs fewer passes.
 
     Traffic gets fewer than a survey, since a model then begins to learn its own errors.
     """
     steps = max(50 * math.isqrt(surveyed), 25 * math.isqrt(unlabelled))
-    return min(max(steps // 2 if tuning else steps, 500), 12_000)
+    return min(max(steps, 500), 12_000)
 
 
 def self_labelled(model: LinkModel, traffic: Observations) -> Observations:

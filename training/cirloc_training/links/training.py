@@ -205,8 +205,7 @@ def _teach_and_check(
         return better
 
     if len(material.survey) or len(traffic):
-        usual = default_steps(len(material.survey), len(traffic), tuning=memory is not None)
-        planned = settings.steps or usual
+        planned = settings.steps or default_steps(len(material.survey), len(traffic))
         counts = f"{len(material.survey):,} labelled and {len(traffic):,} other bursts"
         log.info("training on %s", counts)
         taught = (material.survey, material.validation, traffic, memory)

@@ -39,13 +39,17 @@ def link_loss(links: Links, result: Result, truth: Point, blur_m2: Array) -> Arr
     return 0.5 * encoded + revised + 0.1 * idle
 
 
-def radius_loss(links: Links, result: Result, truth: Point) -> Array:
-    """Least where COVERAGE of the errors lie within the radii, and no large one far beyond."""
+def radius_loss(result: Result, truth: Point) -> Array:
+    """Least where COVERAGE of the errors lie within the radius, and no large one far beyond."""
     error_m = fixed(_apart_m(result.position, truth))
     over = ops.log(error_m) - result.log_radius
-    z_over = ops.log(fixed(ops.abs(result.position[2] - truth[2])) + 0.02) - result.log_z_radius
     wrong = ops.cast(error_m > WRONG_M, "float32") * ops.relu(over - WRONG_LOG_RADII)
-    return _pinball(over) + 4 * wrong + _pinball(z_over) * (1 - links.known)
+    return _pinball(over) + 4 * wrong
+
+
+def z_radius_loss(links: Links, result: Result, truth: Point) -> Array:
+    over = ops.log(fixed(ops.abs(result.position[2] - truth[2])) + 0.02) - result.log_z_radius
+    return _pinball(over) * (1 - links.known)
 
 
 def _unlikelihood(links: Links, ranges: Ranges, expected_m: Array, blur_m2: Array) -> Array:

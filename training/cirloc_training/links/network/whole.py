@@ -118,12 +118,13 @@ class LinkNetwork(keras.Model):
             return channels(ops.transpose(x[name])[None])
 
         links, truth = Links.of(inputs), by_burst("truth")
-        position, link, radius, blur_m2, teaches_map = by_burst("lesson")
+        position, link, radius, z_radius, blur_m2, teaches_map = by_burst("lesson")
         result = self.head.run(links, Practice(by_burst("jitter_m"), teaches_map))
         return ops.mean(
             position * loss.position_loss(links, result, truth)
             + link * loss.link_loss(links, result, truth, blur_m2)
-            + radius * loss.radius_loss(links, result, truth)
+            + radius * loss.radius_loss(result, truth)
+            + z_radius * loss.z_radius_loss(links, result, truth)
         )
 
     def compute_loss(self, x: Any, y: Any, y_pred: Array, sample_weight: Any) -> Array:
