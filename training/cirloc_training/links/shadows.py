@@ -49,7 +49,8 @@ def cast_shadows(
 
 
 def _free_space_level(bursts: "Examples") -> Floats:
-    return -20 * np.log10(bursts.distance_m + 0.5) / LEVEL_RANGE_DB
+    level: Floats = -20 * np.log10(bursts.distance_m + 0.5) / LEVEL_RANGE_DB
+    return level
 
 
 def _errors_m(bursts: "Examples") -> Floats:
