@@ -63,6 +63,13 @@ def test_a_receiver_with_wrong_timing_is_not_believed(chain, held, ticks):
     assert metrics.located > 0.5
 
 
+def test_wrong_times_at_all_receivers_widen_the_radius(chain, held):
+    bursts, truth = held
+    ticks = np.random.default_rng(0).integers(-8, 9, bursts.heard.shape)
+    metrics = score(chain(replace(bursts, window_start=bursts.window_start + ticks)), truth)
+    assert metrics.confident_wrong < 0.03
+
+
 @pytest.mark.parametrize("level", [0.1, 0.3, 0.6])
 def test_clipped_windows_are_not_confidently_wrong(chain, held, level):
     bursts, truth = held

@@ -17,6 +17,8 @@ MAX_RANGE_M = 300.0
 """No link is further from a burst's earliest ones; how much further tells nothing."""
 MAX_RADIUS_M = 50.0
 """A burst with a larger error radius is refused."""
+STRAY_SCALES = 4.0
+"""A link strays if its residual is so many times the larger scale of its error."""
 
 # The channels of the input `links` [burst, slot, channel]. The first three are the receiver's
 # coordinates, and its traits come last.
@@ -114,7 +116,20 @@ class LinkHead:
             inputs["latents"] = (bursts.latents - self._zero) * self._scale
         out = self._run(**inputs)
         fix, fits = out["fix"], out["fits"]
-        trusted = (fix[:, 3] <= MAX_RADIUS_M) & np.isfinite(fix.sum(axis=1))
-        refusal = np.where(trusted, LOCATED, HOPELESS_GEOMETRY).astype(np.uint8)
         links = LinkFits(bursts.receiver, fits[..., :3], *fits.transpose(2, 0, 1)[3:])
-        return Fixes(fix[:, :3].copy(), fix[:, 3].copy(), fix[:, 4].copy(), refusal, links)
+        radius_m = np.maximum(fix[:, 3], _discord_m(links, bursts.heard))
+        trusted = (radius_m <= MAX_RADIUS_M) & np.isfinite(fix.sum(axis=1))
+        refusal = np.where(trusted, LOCATED, HOPELESS_GEOMETRY).astype(np.uint8)
+        return Fixes(fix[:, :3].copy(), radius_m, fix[:, 4].copy(), refusal, links)
+
+
+def _discord_m(links: LinkFits, heard: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """[burst] the mean residual of the links that stray, where over a third do; else 0.
+
+    When most receivers' times are wrong, a few links agree by chance, and the network trusts them.
+    """
+    size_m = np.abs(links.residual_m)
+    strays = heard & (size_m > STRAY_SCALES * links.late_m)
+    count = strays.sum(axis=1, dtype=np.float32)
+    mean_m = (size_m * strays).sum(axis=1) / np.maximum(count, 1)
+    return np.asarray(mean_m * (3 * count > heard.sum(axis=1)))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 TRIES = 3
 """A link is swapped for the weakest of so many."""
+LEAST_LINKS = 6
+"""A burst with fewer would be left with too few good ones to learn from."""
 LEAST_COSINES = (0.0, 0.7)
 """A shadow is from 180 down to 90 degrees wide."""
 
@@ -40,7 +42,9 @@ def cast_shadows(
     bearing = np.angle((bursts.links[..., :2] - bursts.truth[:, None, :2]) @ [1, 1j])
     back = random.uniform(0, 2 * np.pi, (count, 1))
     hit = np.cos(bearing - back) > random.uniform(*LEAST_COSINES, (count, 1))
-    hit &= (bursts.links[..., HEARD] > 0) & (random.random((count, 1)) < share)
+    heard = bursts.links[..., HEARD] > 0
+    hit &= heard & (heard.sum(axis=1, keepdims=True) >= LEAST_LINKS)
+    hit &= random.random((count, 1)) < share
 
     bursts.links[..., RANGE] += hit * (_errors_m(others).take(link) - _errors_m(bursts))
     bursts.window[hit] = others.window.take(link)[hit]

@@ -20,7 +20,7 @@ from cirloc_training.links.batches import SIMULATED, Examples, Lesson, Source, m
 from cirloc_training.links.fits import Floats, near, place_shares
 from cirloc_training.links.memory import Memory
 from cirloc_training.links.model import LinkModel
-from cirloc_training.links.observations import Observations
+from cirloc_training.links.observations import LEAST_LINKS, Observations
 from cirloc_training.links.simulated import simulated_examples
 from cirloc_training.simulator import plant_around
 
@@ -32,6 +32,7 @@ LEARNING_RATE, WEIGHT_DECAY, MAP_DECAY = 2.5e-3, 0.05, 0.05
 XLA_STEPS = 1000  # fewer do not repay the compiling
 STEPS_A_PLANT, MOST_PLANTS, BURSTS_A_PLANT = 200, 30, 500
 CELL_M = 2.0
+AROUND_M = np.mgrid[-3:3.1:0.5, -3:3.1:0.5, :1].reshape(3, -1).T.astype(np.float32)
 LAST_SHARE, LAST_RATE = 0.3, 0.5
 """So many of the steps, at this share of the learning rate, learn the validation stretches too."""
 
@@ -90,8 +91,11 @@ def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) ->
         return Source(examples, seen.windows, lesson, chance / chance.sum())
 
     if len(course.survey):
-        surveyed = np.concatenate([course.survey.position, course.validation.position])
-        model.cover(surveyed)
+        model.cover(np.concatenate([course.survey.position, course.validation.position]))
+    # Three links may fit a whole valley of places, and the map must reach wherever they land.
+    few = course.survey.position[course.survey.bursts.links() == LEAST_LINKS]
+    if len(few := np.unique(few.round(), axis=0)):
+        model.cover((few[:, None] + AROUND_M).reshape(-1, 3))
     steady = [(_rehearsal(model, course.steps), SIMULATED_BURSTS)]
     if len(course.validation):
         steady.append((source(course.validation, VALIDATION), VALIDATION_BURSTS))
