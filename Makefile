@@ -3,13 +3,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATOR := grpcio-tools==1.76.0  # the floors of grpcio and protobuf in setup.cfg follow from it
 
-.PHONY: demo test lint protos soak seeds fuzz constraints
+.PHONY: demo test test-processes test-computing lint protos soak seeds fuzz constraints
 
 demo: .venv/installed
 	$(BIN)/cirloc demo
 
+# The tests that only compute run beside those with real processes, and give way to them.
+COMPUTING := tests/training tests/virtual tests/test_released_files.py
+
 test: .venv/installed
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(MAKE) --jobs 2 --keep-going --output-sync test-processes test-computing
+endif
+
+test-processes:
+	$(BIN)/pytest $(addprefix --ignore ,$(COMPUTING))
+
+test-computing:
+	nice $(BIN)/pytest --timeout 900 $(COMPUTING)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

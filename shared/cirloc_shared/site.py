@@ -111,7 +111,7 @@ class Server:
 
 def _with_id(table: dict[str, Any]) -> dict[str, Any]:
     """A tag's table, with the id that follows from its address if it has one."""
-    if "address" not in table:
+    if table.get("address") is None:
         require(not isinstance(table.get("id"), str), "id", "is text; did you mean `address`?")
         return table
     require(isinstance(table["address"], str), "address", 'must be in quotes, as "0x1A2B" is')

@@ -16,5 +16,5 @@ def other_bundle(model):
 def _fewer_datagrams(request, monkeypatch):
     """At an FPGA's own pace, eight agents take more than a core. The soak keeps that pace."""
     if request.node.get_closest_marker("faults"):
-        for name in ("HEARTBEAT_S", "LEAST_GAP_S"):
-            monkeypatch.setattr(replay, name, 0.03)
+        monkeypatch.setattr(replay.Fpgas, "heartbeat_s", 0.03)
+        monkeypatch.setattr(replay, "LEAST_GAP_S", 0.03)

@@ -59,10 +59,10 @@ def test_an_upgrade_and_going_back_leave_no_gap(local, recording, other_bundle):
 def test_a_bundle_that_fails_its_checks_changes_nothing(local, recording, other_bundle):
     client, new = local.start(), Bundle.read(other_bundle)
     manifest, encoders = new.manifest, new.manifest.encoders
-    swapped = encoders | {"1": replace(encoders["1"], file=encoders["2"].file)}
+    mistuned = encoders | {"1": replace(encoders["1"], radio=(1.0,) * 8)}
     moved = replace(manifest.test, position=tuple((0, 0, 0) for _ in manifest.test.position))
     for broken, message in [
-        (replace(manifest, encoders=swapped), "receiver 1 refuses"),
+        (replace(manifest, encoders=mistuned), "receiver 1 refuses"),
         (replace(manifest, test=moved), "head fails its test vectors"),
         (replace(manifest, site=replace(manifest.site, name="elsewhere")), "another site"),
     ]:
