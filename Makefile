@@ -11,6 +11,9 @@ demo: .venv/installed
 # The tests that only compute run beside those with real processes, and give way to them.
 COMPUTING := tests/training tests/virtual tests/test_released_files.py
 
+# TensorFlow's further threads would only spin, and take the processor from the other group.
+test: export TF_NUM_INTRAOP_THREADS := 1
+test: export TF_NUM_INTEROP_THREADS := 1
 test: .venv/installed
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)

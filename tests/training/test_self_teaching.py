@@ -8,7 +8,7 @@ import pytest
 from cirloc_deploy.split import split_model
 from cirloc_shared.bundle import Bundle
 from cirloc_training import fit
-from cirloc_training.links import teaching
+from cirloc_training.links import shipped, teaching
 from cirloc_training.links.checks import Scores, covered_share
 from cirloc_training.links.first_day import first_day
 from cirloc_training.locate import Chain
@@ -67,7 +67,7 @@ def test_a_model_must_be_better_by_every_check_that_there_is():
 
 def test_a_run_resumes_between_rounds_and_a_worse_result_is_dropped(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(teaching, "ROUND_STEPS", 1)  # the traffic's size then sets it, to about 100
-    monkeypatch.setattr(teaching, "LEARNING_RATE", 0.1)
+    monkeypatch.setattr(Scores, "beat", lambda *_: False)
     monkeypatch.setattr(fit, "CHECKPOINT_S", -1)
     monkeypatch.setattr(fit, "CHECKPOINT_SHARE", 1e9)
     batches, mixed_batch = [], teaching.mixed_batch
@@ -85,7 +85,9 @@ def test_a_run_resumes_between_rounds_and_a_worse_result_is_dropped(folder, tmp_
     assert 115 < len(batches) < 140
     assert np.allclose(batches[-1]["truth"], batches[114]["truth"], atol=1e-3)
     assert (model.card.steps, model.card.planned_steps) == (0, 115)
-    assert scored(model, folder / "walks.h5").mae_m < 0.6
+    weights = model.network.named_weights()
+    with np.load(shipped.FOLDER / shipped.WEIGHTS) as before:
+        assert all(np.array_equal(weights[name], before[name]) for name in before)
 
 
 def test_a_survey_of_one_area_after_another_leaves_no_place_blind(folder, first, tmp_path):

@@ -164,7 +164,7 @@ def test_receivers_are_added_and_retired_by_name(model, recording, tmp_path):
 @pytest.mark.skipif(not DATA.exists(), reason="needs the reference data")
 def test_measured_cirs_are_located_by_three_or_four_receivers(tmp_path):
     path = DATA / "warsaw" / "apartment.h5"
-    model = train([path], tmp_path / "model", Settings(holdout="3", steps=200))
+    model = train([path], tmp_path / "model", Settings(holdout="3", steps=800))
     with Recording(path) as source:
         rows = held_out(source, "3")
         metrics = score(model.over(source, rows), source.truth()[rows])
