@@ -168,6 +168,8 @@ def test_bring_up_from_the_site_file_exposes_swapped_antennas(recording, tmp_pat
         targets["1"], targets["5"] = targets["5"], targets["1"]
         del targets["7"]
         Fpgas(local.site, targets).play(schedule(source, np.arange(500), rate_hz=100))
+        wait_until(lambda: client.status()[0].books.dropped.get("no model", 0) > 2500, 30, "most")
+        time.sleep(0.6)  # for the next look at the reference tags
         receivers = {receiver.name: receiver for receiver in client.status()[0].receivers}
     assert receivers.pop("7").state == "silent"
     assert {name for name, each in receivers.items() if (each.residual_m or 0) > 1.5} == {"1", "5"}
