@@ -62,6 +62,8 @@ def test_one_aisle_does_not_cover_the_floor_and_roaming_tags_do():
 def test_a_model_must_be_better_by_every_check_that_there_is():
     earlier = Scores(0.3, 1.0, 0.4)
     assert Scores(0.2, 0.9, 0.5).beat(earlier) and Scores(None, 0.9, None).beat(earlier)
+    assert Scores(None, 1.02, None, 0.9).beat(earlier)
+    assert not Scores(None, 1.5, None, 0.01).beat(earlier)
     assert not Scores(0.2, 1.1, 0.3).beat(earlier) and not Scores(0.3, None, None).beat(earlier)
 
 

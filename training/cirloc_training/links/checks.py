@@ -1,5 +1,6 @@
 """Whether traffic can teach anything, and whether training has made a model better."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ LEAST_COVERED = 0.4
 NEAR_SHARE = 0.15
 """Of the distance between neighbouring receivers: a place so near to a track is covered."""
 PROBES = 4000
+MOST_CREDIT = 0.15
+"""Less scatter makes up for so much misfit. A model that puts all tags in one place has none."""
 ERROR_OF_RADIUS = 0.4
 """The mean error over the mean 95% radius, as measured on a ray-traced plant."""
 
@@ -25,14 +28,14 @@ class Scores:
     """On bursts that training has not learned. Lower is better, and None is not measured."""
 
     survey_error_m: float | None
-    # The links' mean negative log-likelihood on smoothed tracks, plus the logarithm of the fixes'
-    # mean distance from them. Links with narrower scales can lower the first, but not the second.
-    traffic_misfit: float | None
+    traffic_misfit: float | None  # the links' mean negative log-likelihood on smoothed tracks
     traffic_error_m: float | None  # what the radii let one expect
+    traffic_scatter_m: float = 1.0  # the fixes' mean distance from those tracks
 
     @classmethod
     def of(cls, model: LinkModel, validation: Observations, left_out: Observations) -> "Scores":
         error_m = misfit = expected_m = None
+        scatter_m = 1.0
         if len(validation):
             miss = model.locate(validation).position - validation.position
             error_m = float(np.hypot(miss[:, 0], miss[:, 1]).mean())
@@ -42,17 +45,18 @@ class Scores:
             receivers = model.manifest.site.positions
             assert receivers is not None
             each = CorrectedLinks.of(fixes, receivers).unlikelihood(position)
-            scatter_m = np.hypot(*(fixes.position - position)[:, :2].T) + 1e-3
-            means = np.average([each, scatter_m], 1, place_shares(tag, position, CELL_M))
-            misfit = float(means[0] + np.log(means[1]))
+            apart_m = np.hypot(*(fixes.position - position)[:, :2].T) + 1e-3
+            shares = place_shares(tag, position, CELL_M)
+            misfit, scatter_m = np.average([each, apart_m], 1, shares).tolist()
             located = fixes.radius_m[fixes.located]
             expected_m = ERROR_OF_RADIUS * float(located.mean()) if len(located) else None
-        return cls(error_m, misfit, expected_m)
+        return cls(error_m, misfit, expected_m, scatter_m)
 
     def beat(self, earlier: "Scores") -> bool:
+        calmer = min(math.log(earlier.traffic_scatter_m / self.traffic_scatter_m), MOST_CREDIT)
         pairs = [
             (self.survey_error_m, earlier.survey_error_m),
-            (self.traffic_misfit, earlier.traffic_misfit),
+            (self.traffic_misfit and self.traffic_misfit - calmer, earlier.traffic_misfit),
         ]
         return all(new < old for new, old in pairs if new is not None and old is not None)
 
