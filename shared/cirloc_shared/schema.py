@@ -32,6 +32,11 @@ def require(condition: object, key: str, problem: str) -> None:
         raise CirlocError(f"{key}: {problem}")
 
 
+def require_name(key: str, name: str) -> None:
+    good = 0 < len(name) <= 64 and name.isprintable()
+    require(good, key, f"{name!r:.80} must be 1 to 64 printable characters")
+
+
 def read(kind: type[T], path: Path, syntax: Literal["toml", "json"]) -> T:
     """Read the file at `path` as the dataclass `kind`."""
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The site: its radio, receivers, floor and ceiling, and what is known of its tags."""
+"""The site: its radio, receivers, floors and zones, and what is known of its tags."""
 
 import math
 import re
@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from cirloc_shared import schema, tag_addresses
 from cirloc_shared.address import Address
+from cirloc_shared.areas import Floor, Zone
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.hosts import ip, is_host
 from cirloc_shared.listener_port import parse_source
-from cirloc_shared.schema import OMIT_DEFAULT, require
+from cirloc_shared.schema import OMIT_DEFAULT, require, require_name
 
 Point = tuple[float, float, float]
 """x, y and z in metres, z upwards."""
@@ -32,6 +33,10 @@ HALL_HEIGHT_M = 10.0
 HEADROOM_M = 2.5
 """An assumed ceiling is at least so far above the floor, which leaves room for a carried tag."""
 MAX_Z_RANGE_M = 1000.0
+MAX_ZONES, MAX_ZONE_CORNERS = 4096, 50_000
+MAX_FLOORS = 32
+MAX_KEEP_DAYS = 36_500
+MAX_LOST_AFTER_S = 1e6
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,11 +85,7 @@ class Receiver:
     source: str | None = field(default=None, metadata=OMIT_DEFAULT)  # in place of `listen`
 
     def __post_init__(self) -> None:
-        require(
-            0 < len(self.name) <= 64 and self.name.isprintable(),
-            "name",
-            f"{self.name!r:.80} must be 1 to 64 printable characters",
-        )
+        require_name("name", self.name)
         _require_address("listen", self.listen)
         require(self.fpga is None or ip(self.fpga), "fpga", f"{self.fpga!r} is not an IP address")
         require(self.host is None or is_host(self.host), "host", f"{self.host!r} is not a host")
@@ -130,13 +131,31 @@ class Tag:
     name: str | None = None
     height_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # its z, if that is fixed
     address: str | None = field(default=None, metadata=OMIT_DEFAULT)
+    group: str | None = field(default=None, metadata=OMIT_DEFAULT)
 
     completed = staticmethod(_with_id)
 
     def __post_init__(self) -> None:
-        described = self.name is not None or self.height_m is not None
-        require(described, "name", "this key is missing; give a name, a height_m or both")
+        described = (self.name, self.height_m, self.group) != (None, None, None)
+        require(described, "name", "this key is missing; give a name, a height_m or a group")
         require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
+        if self.group is not None:
+            require_name("group", self.group)
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Settings for the tags of one group. A group that has none needs no table."""
+
+    name: str
+    keep_days: float | None = field(default=None, metadata=OMIT_DEFAULT)  # in the history
+    lost_after_s: float | None = field(default=None, metadata=OMIT_DEFAULT)
+
+    def __post_init__(self) -> None:
+        require_name("name", self.name)
+        for key, most in (("keep_days", MAX_KEEP_DAYS), ("lost_after_s", MAX_LOST_AFTER_S)):
+            value = getattr(self, key)
+            require(value is None or 0 < value <= most, key, f"must be above 0, up to {most:,.0f}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +186,9 @@ class Site:
     proxy: str | None = None  # HOST:PORT of shard 0 at HAProxy; the other shards' ports follow
     floor_m: float | None = field(default=None, metadata=OMIT_DEFAULT)  # see `z_range_m`
     ceiling_m: float | None = field(default=None, metadata=OMIT_DEFAULT)
+    groups: tuple[Group, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    zones: tuple[Zone, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    floors: tuple[Floor, ...] = field(default=(), metadata=OMIT_DEFAULT)
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -184,6 +206,30 @@ class Site:
             key = f"receivers[{placed.index(False)}].position"
             raise CirlocError(f"{key}: missing; give every receiver a position, or none")
         self._check_heights()
+        self._check_areas()
+        self._check_groups()
+
+    def _check_areas(self) -> None:
+        for key, most in (("zones", MAX_ZONES), ("floors", MAX_FLOORS)):
+            areas = getattr(self, key)
+            require(len(areas) <= most, key, f"there are {len(areas)}, and {most} at most")
+            _require_unique(key, "name", (area.name for area in areas))
+        corners = sum(len(zone.polygon) for zone in self.zones)
+        problem = f"they have {corners} corners in all, and {MAX_ZONE_CORNERS} at most"
+        require(corners <= MAX_ZONE_CORNERS, "zones", problem)
+
+    def _check_groups(self) -> None:
+        """A slip in a group's name would silence a zone, or keep people's positions for ever."""
+        _require_unique("groups", "name", (group.name for group in self.groups))
+        known = {group.name for group in self.groups} | set(self.tag_groups.values())
+        spellings: dict[str, str] = {}
+        for name in sorted(known):
+            first = spellings.setdefault(name.strip().casefold(), name)
+            require(first == name, "groups", f"{first!r} is also spelt {name!r}; choose one")
+        for index, zone in enumerate(self.zones):
+            for name in zone.groups:
+                problem = f"no tag has the group {name!r:.80}, and no [[groups]] table names it"
+                require(name in known, f"zones[{index}].groups", problem)
 
     def _check_addresses(self) -> None:
         owners = self.tag_addresses
@@ -237,6 +283,11 @@ class Site:
     def tag_names(self) -> dict[int, str]:
         """By id, for the tags that have a name."""
         return {tag.id: tag.name for tag in self.tags if tag.name is not None}
+
+    @property
+    def tag_groups(self) -> dict[int, str]:
+        """By id, for the tags that are in a group."""
+        return {tag.id: tag.group for tag in self.tags if tag.group is not None}
 
     @property
     def tag_addresses(self) -> dict[int, str]:

@@ -97,3 +97,46 @@ def test_a_server_takes_a_tag_with_no_name(tmp_path):
     path.write_text(path.read_text() + "[[tags]]\nid = 7\nheight_m = 2\n")
     with LocalSite(path, tmp_path) as local, Client(local.start_server().address).subscribe([7]):
         assert "Traceback" not in local.servers[0].log.read_text()
+
+
+SQUARE = [[0, 0], [4, 0], [4, 4], [0, 4]]
+
+
+def with_tables(**tables):
+    document = schema.to_document(site(tags=(Tag(1, group="people"),))) | tables
+    return schema.parse(Site, json.dumps(document).encode(), "json", "test")
+
+
+def test_zones_groups_and_floors_survive_json_and_leave_no_trace_when_absent():
+    closed_and_concave = [[0, 0], [4, 0], [4, 4], [2, 1], [0, 4], [0, 2], [0, 0]]
+    given = with_tables(
+        groups=[{"name": "carts", "keep_days": 0.5}],
+        zones=[{"name": "a", "polygon": closed_and_concave, "groups": ["people", "carts"]}],
+        floors=[{"name": "top", "z": [3, 6], "plan": "top.PNG", "corners": [[0, 0], [9, 9]]}],
+    )
+    assert schema.parse(Site, schema.to_json(given).encode(), "json", "test") == given
+    assert given.tag_groups == {1: "people"}
+    plain = schema.to_json(site(tags=(Tag(3, "worn"),)))
+    assert not any(key in plain for key in ("group", "zones", "floors"))
+
+
+@pytest.mark.parametrize(
+    ("table", "keys", "message"),
+    [
+        ("zones", {"polygon": SQUARE[:2]}, r"zones\[0\].polygon: 2 corners"),
+        ("zones", {"polygon": [[0, 0], [4, 0], [0, 4], [4, 4]]}, "edges cross"),
+        ("zones", {"polygon": [[0, 0], [1, 1], [3, 3]]}, "on one line"),
+        ("zones", {"polygon": [[0, 0], [1e300, 1], [3, 3]]}, "from the origin"),
+        ("zones", {"polygon": SQUARE, "z": [3, 0]}, "z: give the lowest"),
+        ("zones", {"polygon": SQUARE, "groups": ["poeple"]}, "no tag has the group 'poeple'"),
+        ("zones", {"polygon": SQUARE, "name": ""}, "1 to 64 printable"),
+        ("groups", {"name": "People"}, "also spelt"),
+        ("groups", {"keep_days": 0}, "keep_days: must be above 0"),
+        ("floors", {"plan": "a.pdf"}, ".png or an .svg"),
+        ("floors", {"plan": "a.png"}, "corners: this key is missing"),
+        ("floors", {"plan": "a.png", "corners": [[0, 9], [9, 0]]}, "lower left"),
+    ],
+)
+def test_mistakes_in_zones_groups_and_floors_are_named(table, keys, message):
+    with pytest.raises(CirlocError, match=message):
+        with_tables(**{table: [{"name": "a"} | keys]})

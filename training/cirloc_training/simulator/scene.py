@@ -214,7 +214,7 @@ def site_toml(site: Site) -> str:
     top = ("format", "name", "floor_m", "ceiling_m", "obstacles")
     lines = keys({key: getattr(site, key) for key in top})
     lines += ["", "[radio]", *keys(schema.to_document(site.radio))]
-    for name in ("receivers", "reference_tags", "tags"):
+    for name in ("receivers", "reference_tags", "tags", "groups", "zones", "floors"):
         for item in getattr(site, name):
             lines += ["", f"[[{name}]]", *keys(asdict(item))]
     return "\n".join(lines) + "\n"
