@@ -23,7 +23,7 @@ from cirloc_shared.schema import OMIT_DEFAULT, require, require_name
 Point = tuple[float, float, float]
 """x, y and z in metres, z upwards."""
 
-MAX_RECEIVERS = 256
+MAX_RECEIVERS = 1024
 MAX_TAPS = 4096
 MAX_TAG_ID = 2**32 - 1
 MIN_WRAP_S = 2.0

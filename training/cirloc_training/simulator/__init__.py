@@ -1,5 +1,6 @@
 """Simulated recordings, from a clean laboratory hall to random working plants."""
 
+from cirloc_training.simulator.grid import grid_plant
 from cirloc_training.simulator.plant import default_plant, rearranged, trolley_survey
 from cirloc_training.simulator.random_plants import plant_around, random_plant
 from cirloc_training.simulator.receiving import Simulator, simulate
@@ -25,6 +26,7 @@ __all__ = [
     "Simulator",
     "Track",
     "default_plant",
+    "grid_plant",
     "plant_around",
     "random_plant",
     "read_scene",

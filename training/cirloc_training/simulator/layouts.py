@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.site import MAX_RECEIVERS
 from cirloc_training.simulator.scene import MAX_OBSTACLES
 from cirloc_training.simulator.settings import Obstacle
 
@@ -16,6 +15,7 @@ LOW_CEILING_M = 3.6
 """A lower building is a flat or an office, with rooms and furniture."""
 CLEARANCE_M = 0.25
 """Nothing stands nearer to a receiver."""
+MOST_IN_A_GRID = 256
 MAX_COVER = 0.4
 """Obstacles, with the margin that tags keep, take at most this share of the floor."""
 
@@ -40,10 +40,10 @@ def wall_receivers(random: np.random.Generator, size: Doubles, count: int) -> Do
 
 def grid_receivers(random: np.random.Generator, size: Doubles, spacing_m: float) -> Doubles:
     """[receiver, 3]: a rough grid under the ceiling."""
-    spacing_m = max(spacing_m, 1.1 * math.sqrt(size[0] * size[1] / MAX_RECEIVERS))
+    spacing_m = max(spacing_m, 1.1 * math.sqrt(size[0] * size[1] / MOST_IN_A_GRID))
     columns, rows = np.maximum(2, np.rint(size[:2] / spacing_m)).astype(int)
     edge = random.uniform(0.1, 0.5)  # of a cell, between the outer receivers and the walls
-    cells = np.mgrid[:columns, :rows].reshape(2, -1).T[:MAX_RECEIVERS] + edge
+    cells = np.mgrid[:columns, :rows].reshape(2, -1).T[:MOST_IN_A_GRID] + edge
     cells += random.uniform(0, 0.15) * random.normal(size=cells.shape)
     ground = cells * size[:2] / (np.array([columns, rows]) - 1 + 2 * edge)
     heights = _receiver_heights(random, size[2], len(cells), lowest_share=0.6)
