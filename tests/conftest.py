@@ -6,6 +6,8 @@ from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_training.simulator import simulate
 from tests.support import HOLDOUT, SCENE, succeed
 
+pytest_plugins = ["tests.browser"]
+
 
 @pytest.fixture(scope="session")
 def recording(tmp_path_factory):

@@ -86,7 +86,8 @@ def test_a_track_with_its_own_clock_frame_and_a_gap(survey, tmp_path):
         assert len(recording.reference.position) == 300
         found_s = calibrate([recording]).offsets(SITE)
     assert np.ptp(found_s - survey.sim.delay_s) < 1e-9
-    assert len(ElementTree.parse(tmp_path / "survey.svg").getroot()) > 100
+    words = "".join(ElementTree.parse(tmp_path / "survey.svg").getroot().itertext())
+    assert f"{merged['bursts']:,} labelled bursts" in words
     assert "--force" in CliRunner().invoke(main, command).output
 
 

@@ -66,11 +66,12 @@ def command(
     bundle has a row for single bursts, and one for the tracks that a server would give.
     """
     from cirloc_training.evaluation.evaluate import evaluate
-    from cirloc_training.evaluation.report import report as page
 
     if median is not None and median % 2 == 0:
         raise CirlocError(f"--median must be odd, such as {median + 1}")
     if report:
+        from cirloc_training.evaluation.report import report as page
+
         if report.exists() and report.samefile(recording):
             raise CirlocError(f"--report {report} is the recording itself; choose another name")
         check_output(report, force)

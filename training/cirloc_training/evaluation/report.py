@@ -1,12 +1,16 @@
-"""The evaluation as one HTML page, with its charts as inline SVG and no script."""
+"""The evaluation as one HTML page, with its charts inside it and no script."""
 
 from collections.abc import Iterator
 from html import escape
 from itertools import cycle
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFormatter
 
+from cirloc_training.charts import chart, floor_chart, svg
 from cirloc_training.evaluation.results import Evaluation, Result
 
 LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333", "#8c6d31")
@@ -14,38 +18,37 @@ SHADES = ("#fde725", "#a0da39", "#4ac16d", "#1fa187", "#277f8e", "#365c8d", "#46
 SHADE_FROM_M = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0)
 REFUSED = "#e4002b"
 MAP_CELLS = 80
-WIDTH, HEIGHT, LEFT, BOTTOM, EDGE = 560, 340, 56, 44, 14
+WIDTH_IN = 5.2  # its text can still be read on a phone
+LEAST_M = 0.001  # a logarithmic axis has no 0
+FAR_M = 100.0  # larger errors are counted under the chart, and a few of them run off its edge
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1160px;
-       margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
-h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin: 1.6em 0 .4em }
+       margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere; print-color-adjust: exact }
+h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin: 1.6em 0 .4em; break-after: avoid }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .6em; text-align: right; white-space: nowrap;
-         border-bottom: 1px solid #d9dee5 }
+tr { border-bottom: 1px solid #d9dee5 }
+th, td { padding: .3em .6em; text-align: right; white-space: nowrap }
 th:first-child, td:first-child { text-align: left; white-space: normal }
 section { display: grid; gap: 0 2em;
           grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
-figure { margin: 0 0 1em } svg { width: 100%; font-size: 12px; fill: #475262 }
-.key span { margin-right: 1.2em; display: inline-block }
-.key i { display: inline-block; width: .9em; height: .9em; margin-right: .35em }
+figure { margin: 0 0 1em; break-inside: avoid } svg { width: 100%; height: auto }
 .note { background: #fff4d6; padding: .4em .8em; margin: .5em 0 }
+@media print { body { font-size: 11px } section { grid-template-columns: 1fr 1fr } }
+@media screen and (max-width: 860px) {
+  tr { display: grid; grid-template-columns: repeat(auto-fill, minmax(80px, 1fr)); padding: .4em 0 }
+  tr:first-child { display: none }
+  td { padding: .1em 0; text-align: left }
+  td:first-child { grid-column: 1 / -1; font-weight: 600 }
+  td + td::before { content: attr(data-heading); display: block; color: #5b6675; font-size: 12px }
+}
 """
-
-Ticks = list[tuple[float, str]]
 
 
 def report(evaluation: Evaluation) -> str:
     title = escape(f"cirloc evaluation of {evaluation.recording.name}")
-    head, *rows = evaluation.table()
-    table = "".join(
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in [("th", head), *(("td", row) for row in rows)]
-    )
-    results = list(zip(evaluation.results_and_tracks, cycle(LINES)))
-    bounds = [f"under {SHADE_FROM_M[0]:g} m", *(f"from {low:g} m" for low in SHADE_FROM_M)]
     maps = [
         f"<figure><figcaption>{escape(result.name)}</figcaption>"
-        f"{_floor_plan(evaluation, result)}</figure>"
+        f"{_error_map(evaluation, result)}</figure>"
         for result in evaluation.results_and_tracks
     ]
     return f"""<!doctype html>
@@ -54,139 +57,94 @@ def report(evaluation: Evaluation) -> str:
 <h1>{title}</h1>
 <p>{escape(evaluation.summary())} Errors are over the bursts that were located, and horizontal
 unless they are named z.</p>
-<table>{table}</table>
-{"".join(f'<p class="note">{escape(note)}</p>' for note in evaluation.notes())}
+{_table(*evaluation.table())}
+{"".join(map(_note, evaluation.notes()))}
 <section>
-<figure><h2>Error distribution</h2>{_distribution(results)}</figure>
-<figure><h2>Error against receivers lost</h2>{_losses(results)}</figure>
+<figure><h2>Error distribution</h2>{_distribution(evaluation)}</figure>
+<figure><h2>Error against receivers lost</h2>{_losses(evaluation)}</figure>
 </section>
-{_key([(result.name, colour) for result, colour in results])}
 <h2>Mean error by place</h2>
-{_key([*zip(bounds, SHADES, strict=True), ("none located", REFUSED)])}
 <section>{"".join(maps)}</section>
 </html>
 """
 
 
-def _key(entries: list[tuple[str, str]]) -> str:
-    spans = (f'<span><i style="background:{c}"></i>{escape(text)}</span>' for text, c in entries)
-    return f'<p class="key">{"".join(spans)}</p>'
+def _table(headings: list[str], *rows: list[str]) -> str:
+    lines = ["".join(f"<th>{heading}</th>" for heading in headings)]
+    for row in rows:
+        cells = zip(headings, map(escape, row), strict=True)
+        lines.append("".join(f'<td data-heading="{head}">{cell}</td>' for head, cell in cells))
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _distribution(results: list[tuple[Result, str]]) -> str:
-    shares, lines = np.linspace(0.001, 0.999, 250), []
-    for result, colour in results:
-        errors = result.errors_m[np.isfinite(result.errors_m)]
-        if len(errors):
-            lines.append((_decades(np.quantile(errors, shares)), shares, colour))
-    percent = [(i / 5, f"{i * 20}%") for i in range(6)]
-    x_ticks = _decade_ticks([x for x, _, _ in lines])
-    return _chart(lines, x_ticks, percent, "error, m", "share of the positions")
+def _note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'
 
 
-def _losses(results: list[tuple[Result, str]]) -> str:
-    lines = [
-        (
-            np.array(list(result.mae_by_lost_m)),
-            _decades(list(result.mae_by_lost_m.values())),
-            colour,
-        )
-        for result, colour in results
-        if result.mae_by_lost_m
-    ]
-    counts = sorted({0, 1, *(int(count) for x, _, _ in lines for count in x)})
-    y_ticks = _decade_ticks([y for _, y, _ in lines])
-    label = "receivers lost at random from each burst"
-    return _chart(lines, [(n, str(n)) for n in counts], y_ticks, label, "mean error, m")
+def _styled(evaluation: Evaluation) -> Iterator[tuple[Result, dict[str, Any]]]:
+    """Each result with the look of its line. A method's tracks are dashed, in its colour."""
+    for method, colour in zip(evaluation.results, cycle(LINES)):
+        for result, dashes in ((method, "-"), (method.tracked, "--")):
+            if result:
+                yield result, {"color": colour, "linestyle": dashes, "label": result.name}
 
 
-def _decades(metres: ArrayLike) -> NDArray[np.float64]:
-    return np.log10(np.clip(np.asarray(metres, np.float64), 0.01, 100))
+def _distribution(evaluation: Evaluation) -> str:
+    shares, notes, edge_m = np.linspace(0, 1, 1001), "", FAR_M
+    with chart(WIDTH_IN, 3.2) as axes:
+        for result, look in _styled(evaluation):
+            errors_m = result.errors_m[np.isfinite(result.errors_m)]
+            if len(errors_m):
+                quantiles_m = np.quantile(errors_m, shares, method="inverted_cdf")
+                axes.plot(np.maximum(quantiles_m, LEAST_M), shares, **look)
+                edge_m = max(edge_m, 2 * np.quantile(errors_m, 0.95))
+            if far := np.count_nonzero(errors_m > FAR_M):
+                notes += _note(
+                    f"{result.name} is over {FAR_M:g} m off in {far:,} of {len(errors_m):,} "
+                    f"positions, by up to {errors_m.max():,.0f} m."
+                )
+        if not axes.lines:
+            return _note("No burst was located.")
+        axes.set(xscale="log", xlabel="error, m", ylabel="share of the positions")
+        axes.set_xlim(right=min(axes.get_xlim()[1], edge_m))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return _finished(axes, axes.xaxis) + notes
 
 
-def _decade_ticks(values: list[NDArray[np.float64]]) -> Ticks:
-    marks = np.array([0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100])
-    every, at = np.concatenate(values or [np.zeros(1)]), np.log10(marks)
-    low = min(np.searchsorted(at, every.min(), side="right") - 1, len(at) - 2)
-    high = max(np.searchsorted(at, every.max()), low + 1)
-    return [(at[i], f"{marks[i]:g}") for i in range(low, high + 1)]
+def _losses(evaluation: Evaluation) -> str:
+    if (receivers := len(evaluation.site.receivers)) <= 4:
+        return _note(f"No chart: it leaves each burst 4 receivers, and the site has {receivers}.")
+    with chart(WIDTH_IN, 3.2) as axes:
+        for result, look in _styled(evaluation):
+            if curve := result.mae_by_lost_m:
+                axes.plot(
+                    list(curve), np.maximum(list(curve.values()), LEAST_M), marker="o", **look
+                )
+        if not axes.lines:
+            return _note("No chart: it needs a method that locates single bursts, with no filter.")
+        label = "receivers lost at random from each burst"
+        axes.set(yscale="log", xlabel=label, ylabel="mean error, m")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        return _finished(axes, axes.yaxis)
 
 
-def _chart(
-    lines: list[tuple[NDArray[np.float64], NDArray[np.float64], str]],
-    x_ticks: Ticks,
-    y_ticks: Ticks,
-    x_label: str,
-    y_label: str,
-) -> str:
-    x_span, y_span = (x_ticks[0][0], x_ticks[-1][0]), (y_ticks[0][0], y_ticks[-1][0])
-    across, up = (LEFT, WIDTH - EDGE), (HEIGHT - BOTTOM, EDGE)
-    parts = []
-    for value, text in x_ticks:
-        x = np.interp(value, x_span, across)
-        parts.append(f'<path d="M{x:.1f} {up[0]}V{up[1]}" stroke="#d9dee5"/>')
-        parts.append(f'<text x="{x:.1f}" y="{up[0] + 16}" text-anchor="middle">{text}</text>')
-    for value, text in y_ticks:
-        y = np.interp(value, y_span, up)
-        parts.append(f'<path d="M{across[0]} {y:.1f}H{across[1]}" stroke="#d9dee5"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{text}</text>')
-    for xs, ys, colour in lines:
-        pairs = zip(np.interp(xs, x_span, across), np.interp(ys, y_span, up), strict=True)
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in pairs)
-        parts.append(
-            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
-        )
-    return (
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{y_label} against {x_label}">'
-        f'{"".join(parts)}<g text-anchor="middle">'
-        f'<text x="{sum(across) / 2}" y="{HEIGHT - 8}">{x_label}</text>'
-        f'<text transform="translate(12 {sum(up) / 2}) rotate(-90)">{y_label}</text></g></svg>'
-    )
+def _finished(axes: Axes, metres: Axis) -> str:
+    """With a legend, and with plain numbers on the logarithmic axis `metres`."""
+    low, high = metres.get_view_interval()
+    metres.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    metres.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axes.minorticks_off()
+    return svg(axes, list(axes.lines))
 
 
-def _floor_plan(evaluation: Evaluation, result: Result) -> str:
+def _error_map(evaluation: Evaluation, result: Result) -> str:
     site, truth = evaluation.site, evaluation.truth[:, :2]
-    receivers = np.empty((0, 2)) if site.positions is None else site.positions[:, :2]
-    boxes = np.sort(np.reshape(site.obstacles, (-1, 2, 3))[..., :2], axis=1)
-    points = np.concatenate([truth, receivers, boxes.reshape(-1, 2)])
-    cell_m = max(np.ptp(points, axis=0).max(), 1.0) / MAP_CELLS
-    low, high = points.min(axis=0) - 4 * cell_m, points.max(axis=0) + 5 * cell_m
-    scale = WIDTH / max(high - low)
-    height = (high[1] - low[1]) * scale
-
-    def rectangle(corner: NDArray[np.float64], size: NDArray[np.float64], colour: str) -> str:
-        (x, y), (w, h) = (corner - low) * scale, size * scale
-        return (
-            f'<rect x="{x:.1f}" y="{height - y - h:.1f}" width="{w:.1f}" height="{h:.1f}" '
-            f'fill="{colour}"/>'
-        )
-
-    parts = [rectangle(low, high - low, "#f3f5f8")]
-    parts += [rectangle(near, far - near, "#5b667526") for near, far in boxes]
-    for cell, colour in _cells(np.rint((truth - low) / cell_m), result.errors_m):
-        parts.append(rectangle(low + (cell - 0.5) * cell_m, np.full(2, cell_m), colour))
-    for name, (x, y) in zip(site.names, (receivers - low) * scale, strict=False):
-        parts.append(f'<circle cx="{x:.1f}" cy="{height - y:.1f}" r="4"/>')
-        parts.append(
-            f'<text x="{x:.1f}" y="{height - y - 8:.1f}" text-anchor="middle">{escape(name)}</text>'
-        )
-    bar_m = 10 ** np.floor(np.log10(cell_m * MAP_CELLS / 2))
-    parts.append(f'<path d="M8 {height - 8:.1f}h{bar_m * scale:.1f}" stroke="#475262"/>')
-    parts.append(f'<text x="{bar_m * scale + 14:.1f}" y="{height - 4:.1f}">{bar_m:g} m</text>')
-    return (
-        f'<svg viewBox="0 0 {WIDTH} {height:.0f}" role="img" aria-label="floor plan" '
-        f'shape-rendering="crispEdges">{"".join(parts)}</svg>'
-    )
-
-
-def _cells(
-    cell: NDArray[np.float64], errors_m: NDArray[np.float64]
-) -> Iterator[tuple[NDArray[np.float64], str]]:
-    """Each cell that [burst, 2] `cell` names, with the colour of its mean error."""
-    _, first, which = np.unique(cell @ [1000, 1], return_index=True, return_inverse=True)
-    located = np.bincount(which, np.isfinite(errors_m))
-    means = np.bincount(which, np.nan_to_num(errors_m)) / np.maximum(located, 1)
-    for place, count, shade in zip(
-        cell[first], located, np.digitize(means, SHADE_FROM_M), strict=True
-    ):
-        yield place, SHADES[shade] if count else REFUSED
+    everything = truth if site.positions is None else np.vstack([truth, site.positions[:, :2]])
+    side_m = max(np.ptp(everything, axis=0).max(), 1.0) / MAP_CELLS
+    cells, which = np.unique(np.floor(truth / side_m), axis=0, return_inverse=True)
+    located = np.bincount(which.ravel(), np.isfinite(result.errors_m))
+    mean_m = np.bincount(which.ravel(), np.nan_to_num(result.errors_m)) / np.maximum(located, 1)
+    shade = np.where(located, np.digitize(mean_m, SHADE_FROM_M), len(SHADES))
+    bounds = [f"under {SHADE_FROM_M[0]:g} m", *(f"from {low:g} m" for low in SHADE_FROM_M)]
+    key = dict(zip(bounds, SHADES, strict=True)) | {"none located": REFUSED}
+    return floor_chart(site, cells * side_m, side_m, shade, key, WIDTH_IN)
