@@ -1,16 +1,19 @@
 """The bundle: a manifest, one TFLite encoder per receiver, and the head."""
 
+import base64
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from cirloc_shared import schema
+from cirloc_shared.areas import Floor
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.floor_plans import read_plans
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.schema import OMIT_DEFAULT, require
 from cirloc_shared.site import Point, Site, read_site
@@ -79,6 +82,7 @@ class Manifest:
     traits: dict[str, tuple[float, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
     # Where each receiver's links were poor in training; see `locating.link_map`.
     link_map: dict[str, tuple[str, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
+    plans: dict[str, str] = field(default_factory=dict, metadata=OMIT_DEFAULT)  # see `plan`
     format: int = 1
 
     def __post_init__(self) -> None:
@@ -105,6 +109,11 @@ class Manifest:
         found_m = self.found_height_m
         usual_m = floor_m + CARRY_HEIGHT_M if found_m is None else found_m
         return min(max(usual_m, floor_m), ceiling_m)
+
+    def plan(self, floor: Floor) -> bytes | None:
+        """The floor's drawing. A site that came by way of a recording has none."""
+        text = self.plans.get(floor.plan or "")
+        return None if text is None else base64.b64decode(text)
 
     def files(self, receiver: str | None = None) -> list[str]:
         """The model files of the whole bundle, or those that one receiver's agent needs."""
@@ -139,7 +148,9 @@ class Bundle:
         path = Path(path)
         if path.suffix.lower() == ".toml":
             site = read_site(path)
-            return cls(Manifest(site, "none", "none", Preparation("timing"), Calibration()), {})
+            plans = read_plans(site, path) if receiver is None else {}
+            no_model = Manifest(site, "none", "none", Preparation("timing"), Calibration())
+            return cls(replace(no_model, plans=plans), {})
         if not (path / MANIFEST).is_file():
             raise CirlocError(f"{path} is not a bundle: it has no {MANIFEST}; see split-model")
         manifest = schema.read(Manifest, path / MANIFEST, "json")
@@ -163,8 +174,25 @@ class Bundle:
         return self.files[name]
 
     def part(self, receiver: str) -> "Bundle":
-        """What one receiver's agent needs."""
-        return Bundle(self.manifest, {n: self.file(n) for n in self.manifest.files(receiver)})
+        """What one receiver's agent needs. It tells nothing of tags, zones or floors."""
+        return Bundle(self._for_agents, {n: self.file(n) for n in self.manifest.files(receiver)})
+
+    @cached_property
+    def _for_agents(self) -> Manifest:
+        whole, site = self.manifest, self.manifest.site
+        return Manifest(
+            Site(site.radio, site.receivers, site.reference_tags, name=site.name),
+            whole.arch,
+            whole.head,
+            whole.preparation,
+            Calibration(),
+            latents=whole.latents,
+            latent_type=whole.latent_type,
+            encoders=whole.encoders,
+            test=TestVectors(whole.test.cir, whole.test.shift_taps),
+            sha256=whole.sha256,
+            format=whole.format,
+        )
 
     @cached_property
     def manifest_json(self) -> bytes:
@@ -178,7 +206,7 @@ class Bundle:
     def encoder_id(self) -> str:
         """Covers all that decides what an edge sends, so a new head alone leaves it unchanged."""
         manifest, radio = self.manifest, self.manifest.site.radio
-        facts = [
+        facts: list[object] = [
             [radio.sample_rate_hz, radio.tick_rate_hz, radio.taps, radio.counter_bits],
             [schema.to_document(manifest.preparation), manifest.latents, manifest.latent_type],
             manifest.site.names,
@@ -187,6 +215,8 @@ class Bundle:
                 for n, e in manifest.encoders.items()
             },
         ]
+        if manifest.format > 1:  # an agent sends the reference tags to every shard
+            facts.append(sorted(tag.id for tag in manifest.site.reference_tags))
         return sha256(json.dumps(facts, sort_keys=True).encode())[:16]
 
 

@@ -12,7 +12,7 @@ from cirloc_deploy.hosts.certificates import file_name, issue
 from cirloc_deploy.hosts.deployment import Settings, deploy
 from cirloc_shared.bundle import Bundle, EncoderEntry, sha256
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.site import Tag, read_site
+from cirloc_shared.site import read_site
 from tests.outputs import MANIFEST
 from tests.support import succeed
 from tests.units import command_of
@@ -64,9 +64,11 @@ def test_each_host_gets_its_own_part_and_no_more(site_file, stand_in, tmp_path):
     assert [path.name for path in (out / "south-east").rglob("*.tflite")] == ["e2.tflite"]
     part = Bundle.read(own / "bundle", "south-east")
     assert part.encoder_id == Bundle.read(stand_in).encoder_id
-    assert part.manifest.site.tags[0] == Tag(1, "survey trolley", height_m=1.2)
-    assert (part.manifest.site.floor_m, part.manifest.site.ceiling_m) == (0, 6)
-    assert len(Bundle.read(out / "b.example/etc/cirloc/server-1/bundle").files) == 5
+    assert b"trolley" not in part.manifest_json
+    whole = Bundle.read(out / "b.example/etc/cirloc/server-1/bundle")
+    assert whole.manifest.site.tags[0].name == "survey trolley"
+    assert (whole.manifest.site.floor_m, whole.manifest.site.ceiling_m) == (0, 6)
+    assert len(whole.files) == 5
     secret = (certs / "authority/key.pem").read_bytes()
     for path in filter(Path.is_file, out.rglob("*")):
         assert secret not in path.read_bytes()
