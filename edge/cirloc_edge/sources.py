@@ -55,8 +55,10 @@ class UdpPort:
                 "give --fpga, or the receiver's `fpga` in the site file"
             )
         family, bound = listen.resolve()
-        self._fpga = fpga and Address(fpga, 0).resolve()[1][0]
+        self._fpga = fpga and _as_sender(fpga, family)
         self._socket = socket.socket(family, socket.SOCK_DGRAM)
+        if family == socket.AF_INET6:  # [::] takes IPv4 too, whatever the system's default
+            self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, shared)
         try:
             self._socket.bind(bound)
@@ -66,7 +68,9 @@ class UdpPort:
         self.address = Address(listen.host, self._socket.getsockname()[1])
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
-        if (granted := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)) < BUFFER_BYTES:
+        # Linux reports twice what it has granted; the other half is for its own bookkeeping.
+        granted = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2
+        if granted < BUFFER_BYTES:
             log.warning(
                 "the UDP buffer holds only %d kB, so a pause may lose datagrams at high rates; "
                 "raise it with: sysctl -w net.core.rmem_max=%d",
@@ -95,6 +99,16 @@ class UdpPort:
         except BlockingIOError:
             pass
         return datagrams, strangers
+
+
+def _as_sender(fpga: str, family: socket.AddressFamily) -> str:
+    """The address that a socket of this family gives for the FPGA's datagrams."""
+    own_family, (address, _) = Address(fpga, 0).resolve()
+    if own_family == family:
+        return address
+    if family == socket.AF_INET6:
+        return f"::ffff:{address}"
+    raise CirlocError(f"the FPGA at {fpga} uses IPv6, so its agent must listen on IPv6 too")
 
 
 class UdpSource:

@@ -1,9 +1,11 @@
 import socket
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from cirloc_edge import sources
 from cirloc_edge.sources import UdpSource
 from cirloc_shared.address import Address
 from cirloc_shared.columns import Windows
@@ -17,11 +19,12 @@ def send(source, sender, *sequences):
     with socket.socket(type=socket.SOCK_DGRAM) as fpga:
         fpga.bind((sender, 0))
         for sequence in sequences:
-            fpga.sendto(Codec(8).pack(ONE, sequence, 5)[0], source.address.resolve()[1])
+            fpga.sendto(Codec(8).pack(ONE, sequence, 5)[0], ("127.0.0.1", source.address.port))
 
 
-def test_only_the_fpga_is_heard_and_gaps_are_counted_across_the_wrap():
-    with closing(UdpSource(Address("127.0.0.1", 0), 8, "127.0.0.2")) as source:
+@pytest.mark.parametrize("listen", ["127.0.0.1", "::"])
+def test_only_the_fpga_is_heard_and_gaps_are_counted_across_the_wrap(listen):
+    with closing(UdpSource(Address(listen, 0), 8, "127.0.0.2")) as source:
         send(source, "127.0.0.3", 77)
         send(source, "127.0.0.2", 2**32 - 2, 2**32 - 1, 3)
         reading = source.read(1)
@@ -33,3 +36,13 @@ def test_only_the_fpga_is_heard_and_gaps_are_counted_across_the_wrap():
 def test_an_open_port_needs_the_address_of_the_fpga():
     with pytest.raises(CirlocError, match="--fpga"):
         UdpSource(Address("0.0.0.0", 0), 8)
+    with pytest.raises(CirlocError, match="must listen on IPv6"):
+        UdpSource(Address("127.0.0.1", 0), 8, "::1")
+
+
+@pytest.mark.parametrize("lacking", [0, 1024])
+def test_any_buffer_smaller_than_the_wanted_one_is_reported(lacking, monkeypatch, caplog):
+    most = int(Path("/proc/sys/net/core/rmem_max").read_text())
+    monkeypatch.setattr(sources, "BUFFER_BYTES", most + lacking)
+    UdpSource(Address("127.0.0.1", 0), 8).close()
+    assert (f"holds only {most >> 10} kB" in caplog.text) == bool(lacking)
