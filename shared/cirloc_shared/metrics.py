@@ -7,11 +7,25 @@ from collections.abc import Callable, Iterable, Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from cirloc_shared import listener
 from cirloc_shared.address import Address
+from cirloc_shared.columns import REFUSALS
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.status import AgentStatus, Books, ServerStatus
 
 MAX_SCRAPERS = 8
+
+# Each reason has a series from the start. Prometheus sees no increase in a series' first sample.
+AGENT_DROPS = ("no signal", "backlog full", "not stored", "too old", "changeover", "overload")
+SERVER_DROPS = (
+    *filter(None, REFUSALS),
+    *("overload", "reference tag", "duplicate", "already fused", "too old", "wild clock"),
+    *("unknown clock", "retired encoder", "left out", "no model"),
+)
+BAD_DATAGRAMS = (
+    *("magic", "version", "sample type", "taps", "length", "address", "not captured", "unplugged"),
+    *listener.REASONS,
+)
 
 Samples = Iterable[tuple[dict[str, str], float | None]]
 Family = tuple[str, str, Samples]  # name, help, samples; a counter's name ends in _total
@@ -41,11 +55,15 @@ def _by(label: str, values: dict[str, Any], **common: str) -> Samples:
     return [({**common, label: key}, value) for key, value in values.items()]
 
 
-def _books(books: Books, done: str, **labels: str) -> Iterator[Family]:
+def _by_reason(counts: dict[str, int], reasons: Iterable[str], **common: str) -> Samples:
+    return _by("reason", dict.fromkeys(reasons, 0) | counts, **common)
+
+
+def _books(books: Books, done: str, reasons: Iterable[str], **labels: str) -> Iterator[Family]:
     yield "records_received_total", "Records taken in.", [(labels, books.received)]
     yield f"records_{done}_total", f"Records {done}.", [(labels, books.done)]
     yield "records_waiting", f"Records not yet {done} or dropped.", [(labels, books.waiting)]
-    yield "records_dropped_total", "Records dropped.", _by("reason", books.dropped, **labels)
+    yield "records_dropped_total", "Records dropped.", _by_reason(books.dropped, reasons, **labels)
 
 
 def _antennas(agents: list[AgentStatus], prefix: str = "") -> Iterator[Family]:
@@ -60,9 +78,10 @@ def _antennas(agents: list[AgentStatus], prefix: str = "") -> Iterator[Family]:
 
 def _agent(status: AgentStatus) -> Iterator[Family]:
     own = {"receiver": status.receiver}
-    yield from _books(status.books, "acknowledged", **own)
+    yield from _books(status.books, "acknowledged", AGENT_DROPS, **own)
     yield from _antennas([status])
-    yield "bad_datagrams_total", "Datagrams refused.", _by("reason", status.bad_datagrams, **own)
+    bad = _by_reason(status.bad_datagrams, BAD_DATAGRAMS, **own)
+    yield "bad_datagrams_total", "Datagrams refused.", bad
     yield "connected", "1 while the stream is up.", _by("server", status.connected, **own)
 
 
@@ -72,7 +91,7 @@ def _server(status: ServerStatus) -> Iterator[Family]:
 
     ids = {"bundle": status.bundle_id, "encoder": status.encoder_id}
     yield "info", "The bundle in use.", [(ids, 1)]
-    yield from _books(status.books, "fused")
+    yield from _books(status.books, "fused", SERVER_DROPS)
     yield "positions_total", "Positions published.", [({}, status.positions)]
     yield "late_positions_total", "Positions fused from backlog.", [({}, status.late_positions)]
     yield "unsent_positions_total", "Positions an output gave up.", _by("output", status.unsent)
