@@ -4,6 +4,7 @@ BIN := .venv/bin
 GENERATOR := grpcio-tools==1.76.0  # the floors of grpcio and protobuf in setup.cfg follow from it
 
 .PHONY: demo test test-processes test-computing lint protos soak seeds fuzz constraints
+.PHONY: edge-wheels server-wheels
 
 demo: .venv/installed
 	$(BIN)/cirloc demo
@@ -46,9 +47,20 @@ protos: $(BIN)/uv
 		python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos \
 		--grpc_python_out=protos protos/cirloc_protos/cirloc.proto
 
+# backports.strenum 1.3 is only for Python 3.10 and older, which pip heeds and uv does not.
+# On ARM with Python 3.11, the interpreter may be tflite-runtime, which needs numpy 1.
+NOT_TFLITE := platform_machine not in "armv7l armv8l aarch64" or python_version != "3.11"
 constraints: $(BIN)/uv
-	$(BIN)/uv pip compile setup.cfg --extra dev --python $(BIN)/python --quiet --no-annotate \
+	echo 'backports.strenum<1.3' | $(BIN)/uv pip compile setup.cfg --extra dev --constraints - \
+		--python $(BIN)/python --quiet --no-annotate \
 		--custom-compile-command "make constraints" --output-file constraints.txt
+	sed -i '/^numpy==/s/$$/; $(NOT_TFLITE)/' constraints.txt
+
+# All that a host like this one needs. setuptools would also pack what an older build left behind.
+server-wheels: EXTRA := [central]
+edge-wheels server-wheels: $(BIN)/uv
+	rm -rf build $@
+	$(BIN)/pip wheel --quiet -c constraints.txt --wheel-dir $@ '.$(EXTRA)'
 
 .venv/installed: $(BIN)/uv setup.cfg constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev]'

@@ -1,8 +1,8 @@
 """Runs a TFLite model on batches of any size."""
 
 import itertools
-import platform
 from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.quiet import silenced
 
-if platform.machine() == "armv7l":  # the same marker as in setup.cfg
-    from tflite_runtime.interpreter import Interpreter
-else:
+if find_spec("ai_edge_litert"):  # an install has one of the two
     from ai_edge_litert.interpreter import Interpreter
+else:
+    from tflite_runtime.interpreter import Interpreter
 
 BATCH_SIZES = (4, 32, 128)
 """Resizing an interpreter costs more than padding, so there is one for each of these sizes."""

@@ -15,8 +15,7 @@ pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="set CI=true to
 ROOT = Path(__file__).parents[2]
 LOWEST = ("click==8.2.1", "grpcio==1.76.0", "protobuf==6.31.1", "numpy==1.26.0")
 AS_ON_ARM = """
-import platform, sys
-platform.machine = lambda: "armv7l"
+import sys
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
 Encoder(Bundle.read(sys.argv[1]), "0")  # runs the test vectors
@@ -91,3 +90,9 @@ def test_an_encoder_runs_under_the_interpreter_of_32_bit_arm(wheel, bundle, tmp_
         [folder / "python", "-c", AS_ON_ARM, bundle], capture_output=True, text=True
     )
     assert result.stdout == "2.14.0\n", result.stderr
+
+
+def test_every_package_has_a_wheel_for_windows(wheel):
+    options = ("--python-platform", "windows", "--only-binary", ":all:", "-c", "constraints.txt")
+    wanted = f"cirloc[central] @ {wheel.as_uri()}"
+    assert "grpcio==" in succeed("uv", "pip", "compile", "-", *options, input=wanted, cwd=ROOT)
