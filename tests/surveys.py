@@ -5,8 +5,15 @@ import numpy as np
 from cirloc_shared import capture
 from cirloc_shared.columns import Windows
 from cirloc_shared.datagram import Codec
+from cirloc_shared.measurements import Measurements
 
 UTC_S = 1_800_000_000
+
+
+def changed(measured, **dense):
+    """With another `cir`, `window_start` or `heard`, each [burst, receiver]."""
+    own = {name: getattr(measured, name) for name in ("cir", "window_start", "heard")}
+    return Measurements.from_dense(**own | dense)
 
 
 def write_captures(folder, site, tag, time_s, measured, skews_s=None, receivers=None):

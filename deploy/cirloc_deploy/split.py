@@ -174,7 +174,7 @@ def _check_batch_sizes(bundle: Bundle, burst: Measurements) -> None:
     """A batch size that is baked into a model shows as results that change with it."""
     chain = Chain(bundle)
     encoders, fuse = chain.encoders, chain.fuse
-    cir, bursts = burst.cir[burst.heard], chain.encode(burst)
+    cir, bursts = burst.windows, chain.encode(burst)
     results = []
     for size in (1, 13, 2 * BATCH_SIZES[-1]):
         rows = np.zeros(size, np.int64)
@@ -200,7 +200,7 @@ def _survey_radii(fixes: Fixes) -> tuple[Point, ...]:
 
 def _rate(bundle: Bundle, sample: Measurements) -> float:
     encode = Encoder(bundle, bundle.manifest.site.names[0])
-    cir = sample.cir[sample.heard].take(np.arange(256), axis=0, mode="wrap")
+    cir = sample.windows.take(np.arange(256), axis=0, mode="wrap")
     windows = Windows(np.zeros(256, np.uint32), np.zeros(256, np.int64), cir)
     started = time.thread_time()
     for _ in range(40):

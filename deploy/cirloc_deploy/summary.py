@@ -76,11 +76,11 @@ def _recording(path: Path) -> Facts:
         labels, facts, count = recording.labels, _site(recording.site), len(recording)
         heard, sparse, peaks = np.zeros(len(recording.site.names)), 0, []
         for rows, chunk in recording.chunks():
-            heard += chunk.heard.sum(axis=0)
-            sparse += int(np.sum(chunk.heard.sum(axis=1) < 3))
+            heard += np.bincount(chunk.receiver, minlength=len(heard))
+            sparse += int(np.sum(chunk.link_count < 3))
             some = chunk[rows % (count // LEVEL_BURSTS + 1) == 0]
-            peak = np.hypot(some.cir[..., 0], some.cir[..., 1], dtype=np.float64).max(axis=2)
-            peaks.append(np.where(some.heard, peak, np.nan))
+            peak = np.hypot(*some.windows.T, dtype=np.float64).max(axis=0)
+            peaks.append(np.where(some.heard, some.dense(peak), np.nan))
         reference = recording.reference
     levels = nan_median(np.concatenate(peaks), 0)
     for row, total, level in zip(facts["receivers"], heard, levels, strict=True):

@@ -1,6 +1,6 @@
 """Recordings: joined bursts in an HDF5 file, read and written in chunks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,52 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_shared import schema
-from cirloc_shared.columns import Cir, Columns
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
+from cirloc_shared.measurements import Measurements as Measurements
 from cirloc_shared.schema import require
 from cirloc_shared.site import MAX_TAG_ID, Radio, Receiver, ReferenceTag, Site
-from cirloc_shared.timebase import TimeBase
+from cirloc_shared.stored_windows import MAX_BURSTS as MAX_BURSTS
+from cirloc_shared.stored_windows import DenseWindows, SparseWindows, checked_dataset
 
-FORMAT = 1
+MAX_DENSE_RECEIVERS = 48
+"""In a larger site most receivers miss a burst, so only the links that were heard are stored."""
 CHUNK_TAPS = 2_000_000
-MAX_BURSTS = 50_000_000
+DENSE_CHUNKS = 8
+"""A chunk's dense `cir` has at most so many times CHUNK_TAPS."""
 MAX_REFERENCE_TAPS = 20_000_000
-MAX_REFERENCE_TAGS = 256
+MAX_REFERENCE_TAGS = 1024
 MOVED_M = 0.05
 """A receiver this far from where a model has it is not that model's receiver."""
-
-
-@dataclass(frozen=True, slots=True)
-class Measurements(Columns):
-    """The raw windows of whole bursts. Where `heard` is false, the rest is zero."""
-
-    cir: Cir  # [burst, receiver, tap, 2]
-    window_start: NDArray[np.int64]  # [burst, receiver], hardware ticks
-    heard: NDArray[np.bool_]  # [burst, receiver]
-
-    def counters(
-        self, base: TimeBase, taps: NDArray[np.float32] | float = 0.0
-    ) -> NDArray[np.int64]:
-        """[burst, receiver] the counter at `taps` taps into each window, in fine ticks."""
-        return base.counter(self.window_start, taps)
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        return super(Measurements, type(parts[0])).concatenate(parts)
-
-
-@dataclass(frozen=True, slots=True)
-class Synchronised(Measurements):
-    """Windows from free clocks, in site time. One whose clock was not known is not `heard`."""
-
-    fine_ticks: NDArray[np.int32]  # [burst, receiver], by which it starts after `window_start`
-    doubt_m: NDArray[np.float32]  # [burst, receiver], the standard error of that time
-
-    def counters(
-        self, base: TimeBase, taps: NDArray[np.float32] | float = 0.0
-    ) -> NDArray[np.int64]:
-        return (base.counter(self.window_start, taps) + self.fine_ticks) & base.mask
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +63,13 @@ class Recording:
         self.path = Path(path)
         with self._blamed():
             self._file = h5py.File(path, "r")
-            try:
+        try:
+            with self._blamed():
                 self._load(site)
-            except BaseException:
-                self._file.close()
-                raise
+            self.reference = self._reference_sample()
+        except BaseException:
+            self._file.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -117,23 +90,33 @@ class Recording:
         self, rows: NDArray[np.int64] | None = None
     ) -> Iterator[tuple[NDArray[np.int64], Measurements]]:
         """Yield the bursts in `rows` (ascending; all by default), each chunk with its rows."""
-        rows = np.arange(len(self)) if rows is None else rows
-        for part in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
-            if len(part):
-                with self._blamed():
-                    chunk = self._measurements(self._file, slice(part[0], part[-1] + 1))
-                yield part, chunk if len(part) == len(chunk) else chunk[part - part[0]]
+        return self._chunks(self._windows, np.arange(len(self)) if rows is None else rows)
 
     def reference_chunks(self) -> Iterator[Reference]:
         """All bursts of the reference tags, of which `reference` may be only a sample."""
-        for start in range(0, len(self._places), self._step):
-            with self._blamed():
-                part = self._reference(slice(start, start + self._step))
-            yield part
+        if self._reference_windows:
+            for rows, chunk in self._chunks(self._reference_windows, np.arange(len(self._places))):
+                yield self._reference(rows, chunk)
 
-    @property
-    def _step(self) -> int:
-        return max(1, CHUNK_TAPS // (len(self.site.receivers) * self.site.radio.taps))
+    def _chunks(
+        self, stored: DenseWindows | SparseWindows, rows: NDArray[np.int64]
+    ) -> Iterator[tuple[NDArray[np.int64], Measurements]]:
+        step = chunk_bursts(self.site, stored.stored / max(1, stored.bursts))
+        for part in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
+            if len(part):
+                with self._blamed():
+                    chunk = stored.read(part[0], part[-1] + 1)
+                chunk = chunk if len(part) == len(chunk) else chunk[part - part[0]]
+                yield part, self._in_site(chunk)
+
+    def _in_site(self, chunk: Measurements) -> Measurements:
+        """With the site's receivers in place of the file's."""
+        if self._in_site_index is None:
+            return chunk
+        chunk = chunk.only(self._in_site_index[chunk.receiver] >= 0)
+        receiver, *others = chunk.link_columns()
+        shape = len(chunk), len(self.site.receivers)
+        return chunk.from_links(shape, chunk.burst, self._in_site_index[receiver], *others)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -147,9 +130,12 @@ class Recording:
 
     def _load(self, site: Site | None) -> None:
         file = self._file
-        found = file.attrs.get("format", FORMAT)
-        require(found <= FORMAT, "format", f"{found} is from a later cirloc; upgrade cirloc")
-        bursts, receivers, taps = _check_windows(file, None, None)
+        found = file.attrs.get("format", DenseWindows.FORMAT)
+        later = f"{found} is from a later cirloc; upgrade cirloc"
+        require(found <= SparseWindows.FORMAT, "format", later)
+        layout = SparseWindows if found == SparseWindows.FORMAT else DenseWindows
+        self._windows = windows = layout(file)
+        bursts, receivers, taps = windows.bursts, windows.receivers, windows.taps
         require(0 < bursts <= MAX_BURSTS, "cir", f"{bursts:,} bursts, not 1 to {MAX_BURSTS:,}")
         tag = _optional(file, "tag", (bursts,), np.int64)
         tag = np.zeros(bursts, np.int64) if tag is None else tag
@@ -160,11 +146,12 @@ class Recording:
             _optional(file, "position", (bursts, 3), np.float64),
             _optional(file, "segment", (bursts,), np.int64),
         )
-        places, step, ids, self._reference_s = np.empty((0, 3)), 1, None, None
-        if "reference" in file:
-            count = _check_windows(file["reference"], receivers, taps)[0]
+        places, ids, self._reference_s = np.empty((0, 3)), None, None
+        self._reference_windows = fixed = layout(file["reference"]) if "reference" in file else None
+        if fixed:
+            fits, count = (fixed.receivers, fixed.taps) == (receivers, taps), fixed.bursts
+            require(fits, "reference/cir", "its receivers or taps are not those of cir")
             places = _finite(file["reference"], "position", (count, 3), np.float64)
-            step = count * receivers * taps // MAX_REFERENCE_TAPS + 1
             self._reference_s = _optional(file["reference"], "time_s", (count,), np.float64)
             if (ids := _optional(file["reference"], "tag", (count,), np.int64)) is not None:
                 fit = ((ids >= 0) & (ids <= MAX_TAG_ID)).all()
@@ -172,58 +159,32 @@ class Recording:
         self._places, self._reference_ids = places, ids
         own = _read_site(file, receivers, taps, places, ids)
         self.site = site or own
-        self._columns = _match(own, self.site)
-        self.reference = None
-        if len(places):
-            # An even stride could skip a tag that sends in turn with others; a sample cannot.
-            kept = np.flatnonzero(np.random.default_rng(0).integers(step, size=len(places)) == 0)
-            self.reference = self._reference(kept if step > 1 else slice(None))
+        self._in_site_index = _match(own, self.site)
 
-    def _reference(self, rows: slice | NDArray[np.int64]) -> Reference:
+    def _reference_sample(self) -> Reference | None:
+        stored = self._reference_windows
+        if not stored or not stored.bursts:
+            return None
+        # An even stride could skip a tag that sends in turn with others; a sample cannot.
+        step = stored.stored * stored.taps // MAX_REFERENCE_TAPS + 1
+        rows = np.flatnonzero(np.random.default_rng(0).integers(step, size=stored.bursts) == 0)
+        parts = [chunk for _, chunk in self._chunks(stored, rows)]
+        return self._reference(rows, Measurements.concatenate(parts))
+
+    def _reference(self, rows: NDArray[np.int64], measurements: Measurements) -> Reference:
         ids, time_s = self._reference_ids, self._reference_s
         return Reference(
-            self._measurements(self._file["reference"], rows),
+            measurements,
             self._places[rows],
             None if ids is None else ids[rows].astype(np.uint32),
             None if time_s is None else time_s[rows],
         )
 
-    def _measurements(self, group: Any, rows: slice | NDArray[np.int64]) -> Measurements:
-        cir, start, heard = (group[name][rows] for name in ("cir", "window_start", "heard"))
-        heard = heard.astype(bool)
-        if self._columns is not None:
-            cir, start = cir[:, self._columns], start[:, self._columns]
-            heard = heard[:, self._columns] & (self._columns >= 0)
-        cir[~heard], start[~heard] = 0, 0
-        if cir.dtype != np.int16:
-            cir = cir.astype(np.float32, copy=False)
-            require(np.isfinite(cir).all(), "cir", "a window that was heard holds NaN or infinity")
-        columns = np.ascontiguousarray(cir), start.astype(np.int64), heard
-        if "fine_ticks" in group and self._columns is None:  # the sample in a model's folder
-            return Synchronised(*columns, group["fine_ticks"][rows], group["doubt_m"][rows])
-        return Measurements(*columns)
 
-
-def checked_dataset(group: Any, name: str, shape: tuple[int | None, ...], kinds: str) -> Any:
-    key = f"{group.name}/{name}".lstrip("/")
-    inside = isinstance(group.get(name, getlink=True), h5py.HardLink)
-    require(inside, key, "this dataset is missing; `cirloc import` converts other layouts")
-    data = group[name]
-    require(isinstance(data, h5py.Dataset), key, "is a group, not a dataset")
-    require(not (data.external or data.is_virtual), key, "its values lie in another file")
-    fits = data.ndim == len(shape) and all(n in (None, data.shape[i]) for i, n in enumerate(shape))
-    wanted = ", ".join("any" if n is None else str(n) for n in shape)
-    require(fits, key, f"has shape {list(data.shape or ())}, not [{wanted}]")
-    numbers = "numbers" if "f" in kinds else "whole numbers"
-    require(data.dtype.kind in kinds, key, f"holds {data.dtype}, not {numbers}")
-    return data
-
-
-def _check_windows(group: Any, receivers: int | None, taps: int | None) -> tuple[int, int, int]:
-    shape = checked_dataset(group, "cir", (None, receivers, taps, 2), "if").shape
-    checked_dataset(group, "window_start", shape[:2], "iu")
-    checked_dataset(group, "heard", shape[:2], "biu")
-    return shape[0], shape[1], shape[2]
+def chunk_bursts(site: Site, windows_a_burst: float) -> int:
+    """How many bursts make a chunk of a few megabytes."""
+    windows_a_burst = max(windows_a_burst, len(site.receivers) / DENSE_CHUNKS)
+    return max(1, int(CHUNK_TAPS // (windows_a_burst * site.radio.taps)))
 
 
 def _finite(group: Any, name: str, shape: tuple[int | None, ...], dtype: type) -> NDArray[Any]:
@@ -275,7 +236,7 @@ def _read_site(
 
 
 def _match(own: Site, site: Site) -> NDArray[np.int64] | None:
-    """For each receiver of `site`, its column in the file or -1; None if they are in order."""
+    """For each receiver of the file, its index in `site` or -1; None if they are in order."""
     if differences := site.radio.differences(own.radio):
         raise CirlocError(f"is from another radio than expected: {'; '.join(differences)}")
     if own.radio.clocks != site.radio.clocks:
@@ -284,19 +245,20 @@ def _match(own: Site, site: Site) -> NDArray[np.int64] | None:
         raise CirlocError(
             f"counter_bits is {own.radio.counter_bits}, not {site.radio.counter_bits}"
         )
-    columns = [own.names.index(name) if name in own.names else -1 for name in site.names]
-    if sum(column >= 0 for column in columns) < 3:
+    by_name = {name: index for index, name in enumerate(site.names)}
+    indices = [by_name.get(name, -1) for name in own.names]
+    if sum(index >= 0 for index in indices) < 3:
         raise CirlocError(
             f"is from another site: its receivers are {', '.join(own.names)}, "
             f"not {', '.join(site.names)}"
         )
-    for receiver, column in zip(site.receivers, columns, strict=True):
-        here, there = own.receivers[column].position, receiver.position
-        if column >= 0 and here and there and np.linalg.norm(np.subtract(here, there)) > MOVED_M:
+    for receiver, index in zip(own.receivers, indices, strict=True):
+        here, there = receiver.position, site.receivers[index].position
+        if index >= 0 and here and there and np.linalg.norm(np.subtract(here, there)) > MOVED_M:
             raise CirlocError(
                 f"is from another site: receiver {receiver.name!r} is at {here}, not at {there}"
             )
-    return None if own.names == site.names else np.array(columns)
+    return None if own.names == site.names else np.array(indices)
 
 
 def write_recording(
@@ -310,8 +272,11 @@ def write_recording(
 
     A `reference` that comes in parts is read after the `chunks`.
     """
+    layout = DenseWindows if len(site.receivers) <= MAX_DENSE_RECEIVERS else SparseWindows
     with atomic(path, force) as draft, h5py.File(draft, "w") as file:
-        file.attrs.update(format=FORMAT, site=schema.to_json(site))
+        file.attrs.update(format=layout.FORMAT, site=schema.to_json(site))
+        if layout is SparseWindows:
+            file.attrs["receivers"] = len(site.receivers)
         for key in ("sample_rate_hz", "tick_rate_hz", "carrier_hz", "bandwidth_hz"):
             if rate := getattr(site.radio, key):
                 file.attrs[key] = rate
@@ -321,21 +286,24 @@ def write_recording(
             file["receiver_position"] = site.positions
         if site.obstacles:
             file["obstacles"] = np.array(site.obstacles)
-        for chunk in chunks:
-            for part in chunk:
-                _append(file, part)
-        if "cir" not in file or not len(file["cir"]):
+        for measurements, labels in chunks:
+            _append(file, layout.datasets(measurements) | _fields(labels))
+        if "time_s" not in file or not len(file["time_s"]):
             raise CirlocError(f"there are no bursts to write to {path}")
         for each in [reference] if isinstance(reference, Reference) else reference or ():
-            _append(file.require_group("reference"), each.measurements)
-            _append(file["reference"], each, each.__match_args__[1:])
-        return len(file["cir"])
+            datasets = layout.datasets(each.measurements) | _fields(each)
+            _append(file.require_group("reference"), datasets)
+        return len(file["time_s"])
 
 
-def _append(group: Any, part: Measurements | Labels | Reference, names: Sequence[str] = ()) -> None:
-    for name in names or part.__match_args__:
-        if (values := getattr(part, name)) is None:
-            continue
+def _fields(part: Labels | Reference) -> dict[str, NDArray[Any]]:
+    """Those that are arrays."""
+    values = {name: getattr(part, name) for name in part.__match_args__}
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _append(group: Any, datasets: dict[str, NDArray[Any]]) -> None:
+    for name, values in datasets.items():
         if name not in group:
             row = values.shape[1:]
             block = (max(1, 32768 // int(np.prod(row))), *row)

@@ -4,7 +4,6 @@ python -m tests.benchmarks.spoiled BUNDLE RECORDING
 """
 
 import sys
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_training.evaluation.metrics import score
 from cirloc_training.locate import Chain
+from tests.surveys import changed
 
 
 def spoiled(bursts):
@@ -19,17 +19,17 @@ def spoiled(bursts):
     order = np.argsort(rng.random(bursts.heard.shape), axis=1)
     one, cir = order == 0, bursts.cir.astype(np.float32)
     yield "as recorded", bursts
-    yield "noise only", replace(bursts, cir=rng.standard_normal(cir.shape, np.float32))
+    yield "noise only", changed(bursts, cir=rng.standard_normal(cir.shape, np.float32))
     for ticks in (-10, -1, 1, 10):
         start = bursts.window_start + ticks * one
-        yield f"one receiver {ticks:+} ticks", replace(bursts, window_start=start)
+        yield f"one receiver {ticks:+} ticks", changed(bursts, window_start=start)
     start = bursts.window_start + rng.integers(-8, 9, one.shape)
-    yield "all up to 8 ticks off", replace(bursts, window_start=start)
+    yield "all up to 8 ticks off", changed(bursts, window_start=start)
     quieter = np.where(one[..., None, None], np.rint(cir * 10**-0.5), cir)
-    yield "one receiver -10 dB", replace(bursts, cir=quieter)
+    yield "one receiver -10 dB", changed(bursts, cir=quieter)
     limit = np.abs(cir).max(axis=(2, 3), keepdims=True) / 2
-    yield "all clipped at half", replace(bursts, cir=cir.clip(-limit, limit))
-    yield "four receivers left", replace(bursts, heard=bursts.heard & (order < 4))
+    yield "all clipped at half", changed(bursts, cir=cir.clip(-limit, limit))
+    yield "four receivers left", changed(bursts, heard=bursts.heard & (order < 4))
 
 
 def main(bundle, path):

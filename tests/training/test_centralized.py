@@ -29,7 +29,7 @@ TABLE_3 = {
 
 def burst(starts, heard=(True,) * 5):
     cir = np.random.default_rng(0).normal(0, 100, (1, 5, 60, 2)).astype(np.float32)
-    return Measurements(cir, 10**15 + np.array([starts]), np.array([heard]))
+    return Measurements.from_dense(cir, 10**15 + np.array([starts]), np.array([heard]))
 
 
 def test_image_equals_resampling_by_a_hundred_shifting_and_decimating():

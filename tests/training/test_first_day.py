@@ -64,7 +64,7 @@ def test_three_receivers_give_a_position(chain, folder):
     with Recording(folder / "walks.h5") as recording:
         ((_, bursts),), truth = recording.chunks(), recording.truth()
     three = bursts.heard & np.isin(np.arange(12), (1, 5, 9))
-    fixes = chain(replace(bursts, heard=three))[three.sum(axis=1) == 3]
+    fixes = chain(bursts.only(three[bursts.heard]))[three.sum(axis=1) == 3]
     error_m = np.hypot(*(fixes.position - truth[three.sum(axis=1) == 3])[:, :2].T)
     assert fixes.located.mean() > 0.9
     assert np.mean(error_m[fixes.located] < fixes.radius_m[fixes.located]) > 0.85

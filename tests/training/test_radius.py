@@ -13,6 +13,7 @@ from cirloc_training.locate import Chain
 from cirloc_training.simulator import Antennas, Simulator, Track
 from cirloc_training.splits import held_out
 from tests.support import HOLDOUT, SCENE
+from tests.surveys import changed
 
 MOST_WRONG = 0.005
 """Of 900 spoiled bursts. No two trainings are alike, and the worst burst may come near to wrong."""
@@ -66,13 +67,13 @@ def test_a_tag_outside_the_area_is_not_confidently_wrong(chain):
 
 def test_noise_is_refused(chain, held):
     noise = np.random.default_rng(0).normal(size=held[0].cir.shape).astype(np.float32)
-    assert (chain(replace(held[0], cir=noise)).refusal == TOO_FEW).mean() > 0.995
+    assert (chain(changed(held[0], cir=noise)).refusal == TOO_FEW).mean() > 0.995
 
 
 @pytest.mark.parametrize("ticks", [-10, -1, 1, 3, 500])
 def test_a_receiver_with_wrong_timing_is_not_believed(chain, held, ticks):
     bursts, truth = held
-    late = replace(bursts, window_start=bursts.window_start + ticks * one_receiver(bursts))
+    late = changed(bursts, window_start=bursts.window_start + ticks * one_receiver(bursts))
     metrics = score(chain(late), truth)
     assert metrics.confident_wrong <= MOST_WRONG
     assert metrics.located > 0.5
@@ -81,7 +82,7 @@ def test_a_receiver_with_wrong_timing_is_not_believed(chain, held, ticks):
 def test_wrong_times_at_all_receivers_widen_the_radius(chain, held):
     bursts, truth = held
     ticks = np.random.default_rng(0).integers(-8, 9, bursts.heard.shape)
-    metrics = score(chain(replace(bursts, window_start=bursts.window_start + ticks)), truth)
+    metrics = score(chain(changed(bursts, window_start=bursts.window_start + ticks)), truth)
     assert metrics.confident_wrong < 0.03
 
 
@@ -89,17 +90,17 @@ def test_wrong_times_at_all_receivers_widen_the_radius(chain, held):
 def test_clipped_windows_are_not_confidently_wrong(chain, held, level):
     bursts, truth = held
     limit = level * np.abs(bursts.cir).max(axis=(2, 3), keepdims=True)
-    clipped = replace(bursts, cir=bursts.cir.clip(-limit, limit).astype(np.float32))
+    clipped = changed(bursts, cir=bursts.cir.clip(-limit, limit).astype(np.float32))
     assert (score(chain(clipped), truth).confident_wrong or 0) <= MOST_WRONG
 
 
 def test_a_tags_power_changes_no_position(chain, held):
-    quieter = chain(replace(held[0], cir=held[0].cir * np.float32(10**-0.5)))
+    quieter = chain(changed(held[0], cir=held[0].cir * np.float32(10**-0.5)))
     assert np.nanmean(np.abs(quieter.position - chain(held[0]).position)) < 0.01
 
 
 def test_a_receivers_gain_costs_little(chain, held):
     bursts, truth = held
     gain = np.where(one_receiver(bursts), np.float32(10**-0.5), np.float32(1))
-    quieter = chain(replace(bursts, cir=bursts.cir * gain[..., None, None]))
+    quieter = chain(changed(bursts, cir=bursts.cir * gain[..., None, None]))
     assert score(quieter, truth).mae_m < 1.15 * score(chain(bursts), truth).mae_m

@@ -16,7 +16,8 @@ MEANDER = Tracks(SCENE, 0).at(np.arange(4000))[0]
 def labelled(path, labels, start=0):
     shape = (len(labels.tag), 3)
     cir, ticks = np.ones((*shape, 60, 2), np.int16), np.full(shape, start)
-    write_recording(path, SCENE.site, [(Measurements(cir, ticks, np.ones(shape, bool)), labels)])
+    windows = Measurements.from_dense(cir, ticks, np.ones(shape, bool))
+    write_recording(path, SCENE.site, [(windows, labels)])
     return Recording(path)
 
 

@@ -20,7 +20,7 @@ from cirloc_training.survey.arrivals import Arrivals
 from cirloc_training.survey.labelling import Labelling
 from cirloc_training.survey.merge import merge
 from cirloc_training.survey.track import Track, TrackFormat, read_track
-from tests.surveys import UTC_S, write_captures, write_track
+from tests.surveys import UTC_S, changed, write_captures, write_track
 
 # The counter wraps every 10.5 s.
 SCENE = Scene(radio=Radio(101.875e6, 101.875e6, 60, 30, bandwidth_hz=80e6))
@@ -142,7 +142,7 @@ def test_wrong_host_clocks_a_restart_a_copy_and_a_cut_file(survey, tmp_path, cap
 def test_a_reset_of_the_radio_clock_mislabels_nothing(survey, tmp_path):
     tag, time_s, measured = survey.bursts
     start = measured.window_start - (time_s[:, None] > 33.3) * 300_000_000
-    write_captures(tmp_path / "captures", SITE, tag, time_s, replace(measured, window_start=start))
+    write_captures(tmp_path / "captures", SITE, tag, time_s, changed(measured, window_start=start))
     labelling = Labelling(Track(TRACK_S, walk(TRACK_S), 0.1), -UTC_S, keep_offset=True)
     merged = merge(SITE, [tmp_path / "captures"], tmp_path / "out.h5", 1, labelling)
     assert merged.bursts > 1400

@@ -51,13 +51,11 @@ def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = Non
 
 def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
     """Uncalibrated first paths, [burst, receiver] in metres from each burst's median, or NaN."""
-    shape, base = measurements.heard.shape, TimeBase.of(site.radio)
-    windows = measurements.cir.reshape(-1, site.radio.taps, 2)
-    prepared = Preparation("timing").preparer(site.radio)(windows)
-    heard = measurements.heard & prepared.usable.reshape(shape)
-    shift_taps = np.where(heard, prepared.shift_taps.reshape(shape), 0)
-    t_cir = measurements.counters(base, shift_taps)
-    metres = base.relative_m(t_cir, heard, np.zeros(shape[1])).astype(np.float64)
+    base = TimeBase.of(site.radio)
+    prepared = Preparation("timing").preparer(site.radio)(measurements.windows)
+    t_cir = measurements.counters(base, np.where(prepared.usable, prepared.shift_taps, 0))
+    heard, no_offset = measurements.dense(prepared.usable), np.zeros(len(site.receivers))
+    metres = base.relative_m(measurements.dense(t_cir), heard, no_offset).astype(np.float64)
     return np.where(heard & (heard.sum(axis=1, keepdims=True) > 1), metres, np.nan)
 
 

@@ -44,7 +44,8 @@ class Exemplifier:
         shape = bursts.heard.shape
         prepared = self._prepare(bursts.cir.reshape(-1, self._radio.taps, 2))
         heard = bursts.heard & prepared.usable.reshape(shape)
-        t_cir = bursts.counters(self._base, prepared.shift_taps.reshape(shape))
+        shift_taps = prepared.shift_taps[bursts.heard.ravel()]
+        t_cir = bursts.dense(bursts.counters(self._base, shift_taps))
         features = prepared.features
         if self._design:
             features = correlation_image(bursts, self._radio, self._offset_s, self._design.image)

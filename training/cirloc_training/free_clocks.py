@@ -11,9 +11,11 @@ from cirloc_central.clocks.filter import Beacon, ClockFilter
 from cirloc_central.clocks.history import ClockHistory
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.bundle import Manifest
+from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.measurements import Measurements, Synchronised
 from cirloc_shared.preparation import Preparation
-from cirloc_shared.recording import MOVED_M, Measurements, Recording, Synchronised
+from cirloc_shared.recording import MOVED_M, Recording
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import TimeBase
 from cirloc_training.links.radio import describe_radio
@@ -82,8 +84,7 @@ class FreeRecording(Recording):
                 "the recording, with their time_s, in the group 'reference'"
             )
         if preparation is None:
-            windows = reference.measurements
-            preparation = describe_radio(site.radio, windows.cir[windows.heard])[0]
+            preparation = describe_radio(site.radio, reference.measurements.windows)[0]
         self.preparation = Preparation("timing") if preparation.kind == "paper" else preparation
         self._base = TimeBase.of(site.radio)
         beacons = sorted(self._beacons(), key=lambda beacon: beacon.host_s)
@@ -102,22 +103,23 @@ class FreeRecording(Recording):
         places = np.array([tag.position for tag in site.reference_tags]).reshape(-1, 3)
         for part in self.reference_chunks():
             assert part.time_s is not None
-            windows, shape = part.measurements, part.measurements.heard.shape
-            prepared = prepare(windows.cir[windows.heard])
-            shift_taps, usable = np.zeros(shape, np.float32), np.zeros(shape, bool)
-            shift_taps[windows.heard], usable[windows.heard] = prepared.shift_taps, prepared.usable
-            t_cir = windows.counters(self._base, shift_taps * usable)
+            prepared = prepare(part.measurements.windows)
+            links = part.measurements.only(prepared.usable)
+            t_cir = links.counters(self._base, prepared.shift_taps[prepared.usable])
             near = np.linalg.norm(part.position[:, None] - places, axis=2) <= MOVED_M
-            for row in np.flatnonzero(near.any(axis=1) & (usable.sum(axis=1) > 1)):
-                receiver, time_s = np.flatnonzero(usable[row]), float(part.time_s[row])
-                yield Beacon(int(near[row].argmax()), time_s, receiver, t_cir[row, receiver])
+            for row in np.flatnonzero(near.any(axis=1) & (links.link_count > 1)):
+                own, time_s = slice(*links.burst.searchsorted([row, row + 1])), part.time_s[row]
+                receiver = links.receiver[own].astype(np.int64)
+                yield Beacon(int(near[row].argmax()), float(time_s), receiver, t_cir[own])
 
     def _synchronised(self, raw: Measurements, time_s: NDArray[np.float64]) -> Synchronised:
-        receiver = np.broadcast_to(np.arange(raw.heard.shape[1]), raw.heard.shape)
-        timed = self.clocks(time_s, receiver, raw.counters(self._base), raw.heard)
-        ticks, fine_ticks = np.divmod(timed.t_cir, 1 << self._base.shift)
-        cir = raw.cir * timed.known[..., None, None]
-        return Synchronised(cir, ticks, timed.known, fine_ticks.astype(np.int32), timed.doubt_m)
+        no_tag, counter = np.zeros(len(raw), np.uint32), raw.counters(self._base)
+        slots = Bursts.from_links(no_tag, raw.burst, raw.receiver, counter, counter)
+        timed = self.clocks(time_s, slots.receiver, slots.t_cir, slots.heard)
+        known = raw.only(timed.known[slots.heard])
+        ticks, fine_ticks = np.divmod(timed.t_cir[timed.known], 1 << self._base.shift)
+        links = known.receiver, ticks, known.windows, fine_ticks.astype(np.int32)
+        return Synchronised(raw.receivers, known.link_count, *links, timed.doubt_m[timed.known])
 
 
 def _surveyed(site: Site, beacons: list[Beacon]) -> NDArray[np.float64]:

@@ -17,7 +17,8 @@ from cirloc_central.locating.tracking import Tracker
 from cirloc_edge.encoder import Encoder
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import REFUSALS, Bursts, Columns, Fixes, Tracks, Windows
-from cirloc_shared.recording import Labels, Measurements, Recording, Synchronised
+from cirloc_shared.measurements import Measurements, Synchronised
+from cirloc_shared.recording import Labels, Recording
 from cirloc_shared.tables import write_table
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.reordering import reordered
@@ -41,16 +42,15 @@ class Chain:
         tag = np.zeros(len(measurements), np.uint32) if tag is None else tag
         links = []
         for receiver, encoder in enumerate(self.encoders):
-            rows = np.flatnonzero(measurements.heard[:, receiver])
-            at = rows, receiver
-            records, usable = encoder(
-                Windows(tag[rows], measurements.window_start[at], measurements.cir[at])
-            )
-            rows, records = rows[usable], records[usable]
+            own = np.flatnonzero(measurements.receiver == receiver)
+            burst = measurements.burst[own]
+            windows = Windows(tag[burst], measurements.start[own], measurements.windows[own])
+            records, usable = encoder(windows)
+            own, records = own[usable], records[usable]
             t_cir = records.t_cir
             if isinstance(measurements, Synchronised):
-                t_cir = t_cir + measurements.fine_ticks[rows, receiver]
-            links.append((rows, np.full(len(rows), receiver), t_cir, records.latents))
+                t_cir = t_cir + measurements.fine_ticks[own]
+            links.append((burst[usable], measurements.receiver[own], t_cir, records.latents))
         return Bursts.from_links(tag, *map(np.concatenate, zip(*links, strict=True)))
 
     def over(self, recording: Recording, rows: Rows | None = None) -> Fixes:
@@ -62,7 +62,7 @@ class Chain:
 def allow_for_clocks(fixes: Fixes, measurements: Measurements) -> Fixes:
     """Widen the radii by the doubt of free clocks."""
     if isinstance(measurements, Synchronised):
-        return with_doubt(fixes, measurements.doubt_m)
+        return with_doubt(fixes, measurements.dense(measurements.doubt_m))
     return fixes
 
 

@@ -24,7 +24,7 @@ def with_test_vectors(bundle: Bundle, sample: Measurements) -> Bundle:
     radius_m = chain(sample).radius_m
     best = sample[np.argsort(radius_m)[: min(KEPT_BURSTS, np.isfinite(radius_m).sum())]]
     bursts = chain.encode(best).dense(len(untested.site.names))
-    cir = sample.cir[sample.heard][:KEPT_WINDOWS]
+    cir = sample.windows[:KEPT_WINDOWS]
     entries = {}
     for name, encoder in zip(untested.site.names, chain.encoders, strict=True):
         prepared, latents = encoder.encode(cir)

@@ -43,7 +43,7 @@ def correlation_image(
     if kind == "stacked":
         return _scaled(windows, heard).transpose(0, 1, 3, 2)
     base = TimeBase.of(radio)
-    start_m = base.relative_m(measurements.counters(base), heard, offset_s)
+    start_m = base.relative_m(measurements.dense(measurements.counters(base)), heard, offset_s)
     start = (start_m * (radio.sample_rate_hz / LIGHT_M_PER_S) + taps / 2).clip(-taps, 2 * taps)
     column, fraction = np.divmod(np.rint(start * STEPS).astype(np.int64), STEPS)
     if kind == "timing":

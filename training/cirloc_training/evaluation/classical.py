@@ -42,9 +42,12 @@ def inflection_taps(cir: Cir) -> NDArray[np.float32]:
 
 def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matrix) -> Matrix:
     """Calibrated [burst, receiver] arrivals in metres, less each burst's median; NaN if unheard."""
-    base, heard = TimeBase.of(radio), measurements.heard & measurements.cir.any(axis=(2, 3))
-    taps = inflection_taps(measurements.cir.reshape(-1, radio.taps, 2)).reshape(heard.shape)
-    metres = base.relative_m(measurements.counters(base, taps), heard, offset_s)
+    base, links = (
+        TimeBase.of(radio),
+        measurements.only(np.asarray(measurements.windows.any((1, 2)))),
+    )
+    t_cir, heard = links.counters(base, inflection_taps(links.windows)), links.heard
+    metres = base.relative_m(links.dense(t_cir), heard, offset_s)
     return np.where(heard, metres, np.nan).astype(np.float64)
 
 

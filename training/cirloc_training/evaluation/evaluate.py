@@ -132,9 +132,8 @@ def _losing(chunks: methods.Chunks, lost: int) -> Iterator[Measurements]:
     random = np.random.default_rng(0)
     for chunk in chunks:
         if lost:
-            heard = chunk.heard & (random.random(chunk.heard.shape).argsort(axis=1) >= lost)
-            cir, start = chunk.cir * heard[..., None, None], chunk.window_start * heard
-            chunk = replace(chunk, cir=cir, window_start=start, heard=heard)
+            kept = random.random((len(chunk), chunk.receivers)).argsort(axis=1) >= lost
+            chunk = chunk.only(kept[chunk.burst, chunk.receiver])
         yield chunk
 
 

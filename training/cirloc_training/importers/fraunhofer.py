@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from cirloc_shared.columns import Cir
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import check_output
-from cirloc_shared.recording import checked_dataset
 from cirloc_shared.site import MAX_RECEIVERS, Radio, Receiver, Site
+from cirloc_shared.stored_windows import checked_dataset
 from cirloc_training.importers.links import MAX_LINKS, METRES, Links, write_links
 
 TICK_S = 16e-12

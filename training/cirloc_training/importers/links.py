@@ -62,10 +62,9 @@ def write_links(
 
     def measurements(part: Indices) -> Measurements:
         heard = part >= 0
-        found = _gather(taps, part[heard])
-        cir = np.zeros((*part.shape, *found.shape[1:]), found.dtype)
-        cir[heard] = found
-        return Measurements(cir, links.window_start[part] * heard, heard)
+        receiver, link = np.nonzero(heard)[1].astype(np.int16), part[heard]
+        columns = receiver, links.window_start[link], _gather(taps, link)
+        return Measurements(len(site.receivers), heard.sum(axis=1), *columns)
 
     if free and not fixed.any():
         raise CirlocError(f"{source} holds no burst of a reference tag, which free clocks need")

@@ -87,7 +87,7 @@ def _test_vectors(bundle: Bundle, reference: Reference, receivers: Matrix) -> Te
     manifest = bundle.manifest
     site, place = manifest.site, receivers.mean(axis=0, keepdims=True)
     place[0, 2] = receivers[:, 2].min() - 1 if manifest.height_m is None else manifest.height_m
-    cir = reference.measurements.cir[tuple(np.argwhere(reference.measurements.heard)[:2].T)]
+    cir = reference.measurements.windows[:2]
     seconds = ranges_m(place, receivers) / LIGHT_M_PER_S + manifest.calibration.offsets(site)
     t_cir = np.rint(seconds * TimeBase.of(site.radio).rate_hz).astype(np.int64)
     heard, latents = np.ones(t_cir.shape, bool), np.empty((*t_cir.shape, 0), np.int8)

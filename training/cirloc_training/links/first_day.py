@@ -89,7 +89,7 @@ def first_day(
 
 def shipped_bundle(site: Site, traffic: Measurements) -> Bundle:
     files = {name: (shipped.FOLDER / name).read_bytes() for name in (shipped.ENCODER, HEAD)}
-    preparation, radio = describe_radio(site.radio, traffic.cir[traffic.heard])
+    preparation, radio = describe_radio(site.radio, traffic.windows)
     entry = EncoderEntry(shipped.ENCODER, *output_scale(files[shipped.ENCODER]), radio=radio)
     manifest = Manifest(
         site,

@@ -75,7 +75,7 @@ class Material:
         site = recordings[0].site
         shape = (0, len(site.receivers))
         nothing = (
-            Measurements(
+            Measurements.from_dense(
                 np.zeros((*shape, site.radio.taps, 2), np.int16),
                 np.zeros(shape, np.int64),
                 np.zeros(shape, bool),

@@ -62,8 +62,8 @@ def observe(
     """Prepare bursts as the agents would. Those with too few usable links are left out."""
     prepare, base, parts = preparation.preparer(radio), TimeBase.of(radio), []
     for measurements, labels in chunks:
-        burst, receiver = np.nonzero(measurements.heard)
-        cir, step = measurements.cir[burst, receiver], BLOCK_TAPS // radio.taps
+        burst, receiver = measurements.burst, measurements.receiver
+        cir, step = measurements.windows, BLOCK_TAPS // radio.taps
         blocks = [prepare(cir[start : start + step]) for start in range(0, len(cir) or 1, step)]
         usable = np.concatenate([each.usable for each in blocks])
         shift_taps = np.concatenate([each.shift_taps for each in blocks])[usable]
@@ -72,9 +72,7 @@ def observe(
             for name in PreparedWindows.names()
         )
         burst, receiver = burst[usable], receiver[usable]
-        t_cir = (
-            measurements.counters(base)[burst, receiver] + base.of_taps(shift_taps)
-        ) & base.mask
+        t_cir = (measurements.counters(base)[usable] + base.of_taps(shift_taps)) & base.mask
         rows = np.arange(len(burst), dtype=np.int32)
         position = labels.position
         if position is None:

@@ -19,7 +19,7 @@ def simulated_examples(scenes: Iterable[Scene], slots: int) -> tuple[Examples, P
     for seed, scene in enumerate(scenes):
         simulator = Simulator(scene, seed)
         site, chunks = simulator.site, list(simulator.chunks())
-        cir = np.concatenate([each.cir[each.heard] for each, _ in chunks])
+        cir = np.concatenate([each.windows for each, _ in chunks])
         preparation, radio = describe_radio(site.radio, cir)
         seen = observe(site.radio, preparation, chunks)
         offset_s = dict(zip(site.names, simulator.delay_s.tolist(), strict=True))

@@ -91,8 +91,7 @@ def _first_card(
     else:
         cir: list[Any] = [np.zeros((0, site.radio.taps, 2), np.int16)]
         cir += [
-            each.cir[each.heard]
-            for each, _ in labelled_chunks(recordings, thinned(rows, RADIO_BURSTS))
+            each.windows for each, _ in labelled_chunks(recordings, thinned(rows, RADIO_BURSTS))
         ]
         preparation, radio = describe_radio(site.radio, np.concatenate(cir))
     seen = history(recordings, rows, parent)

@@ -77,7 +77,8 @@ class Simulator:
         self._tracer = Tracer(hall, after * tap_m, FAINTEST_COUNTS / self._counts_at_1_m)
         self._typed_position = np.array([each.position for each in self.site.receivers])
         self.receiver_position = hall.receivers + scene.origin_m
-        self._step = max(1, CHUNK_TAPS // (len(shares) * max(radio.taps, 32)))
+        self._usual_links = min(len(shares), USUAL_RECEIVERS)
+        self._step = max(1, CHUNK_TAPS // (self._usual_links * max(radio.taps, 32)))
 
     def chunks(self) -> Iterator[tuple[Measurements, Labels]]:
         """The bursts of the scene's track."""
@@ -96,8 +97,8 @@ class Simulator:
         places = np.array([tag.position for tag in self.site.reference_tags])
         if not len(places):
             return None
-        fitting = MAX_REFERENCE_TAPS // (len(self.delay_s) * self.site.radio.taps)
-        each = min(REFERENCE_BURSTS, min(1000, fitting) // len(places))
+        fitting = MAX_REFERENCE_TAPS // (self._usual_links * self.site.radio.taps)
+        each = min(REFERENCE_BURSTS, fitting // len(places))
         position = np.tile(places, (max(1, each), 1))
         time_s = np.arange(len(position), dtype=np.float64) / 100
         bursts = self.measure(position, time_s, self.scene.channel.reference_echo)
@@ -134,43 +135,37 @@ class Simulator:
         `heading` is the way that it faces, in radians from x towards y. Both may be [burst].
         """
         position = np.asarray(position, np.float64)
-        shape = (len(position), len(self.delay_s))
         senders = Senders(
-            np.full(shape[0], tag, np.int64),
-            np.full(shape[0], heading, np.float64),
+            np.full(len(position), tag, np.int64),
+            np.full(len(position), heading, np.float64),
             np.asarray(time_s, np.float64),
-        )
-        bursts = Measurements(
-            np.zeros((*shape, self.scene.radio.taps, 2), np.int16),
-            np.zeros(shape, np.int64),
-            np.zeros(shape, np.bool_),
         )
         known = (senders.tag >= 0) & (senders.tag <= self.scene.track.tags)
         require(known.all(), "tag", f"must be from 0 to {self.scene.track.tags}")
-        step = min(self._step, BATCH_LINKS // min(shape[1], USUAL_RECEIVERS))
-        for start in range(0, shape[0], step):
+        step, parts = min(self._step, BATCH_LINKS // self._usual_links), []
+        for start in range(0, len(position) or 1, step):
             part = slice(start, start + step)
             own = Senders(senders.tag[part], senders.heading[part], senders.time_s[part])
-            self._fill(bursts[part], position[part], own, echo)
-        return bursts
+            parts.append(self._received(position[part], own, echo))
+        return Measurements.concatenate(parts)
 
-    def _fill(
-        self, bursts: Measurements, position: NDArray[np.float64], senders: Senders, echo: float
-    ) -> None:
-        """Write the links that are heard into `bursts`."""
+    def _received(
+        self, position: NDArray[np.float64], senders: Senders, echo: float
+    ) -> Measurements:
         scene, radio, random = self.scene, self.scene.radio, self._random
-        direct_m = np.linalg.norm(position[:, None] - self.receiver_position, axis=2)
+        # In a large site, x alone rules out most receivers, and cheaply.
+        near = np.abs(position[:, :1] - self.receiver_position[:, 0]) <= self._range_m
+        burst, receiver = np.nonzero(near)
+        direct_m = np.linalg.norm(position[burst] - self.receiver_position[receiver], axis=1)
         # A receiver that also sends, as a reference tag in its own place, does not hear itself.
-        itself = np.linalg.norm(position[:, None] - self._typed_position, axis=2) <= MOVED_M
-        audible = (direct_m <= self._range_m) & ~(itself & (senders.tag == 0)[:, None])
-        burst, receiver = (np.array(each) for each in np.nonzero(audible))
+        itself = np.linalg.norm(position[burst] - self._typed_position[receiver], axis=1) <= MOVED_M
+        audible = (direct_m <= self._range_m) & ~(itself & (senders.tag[burst] == 0))
+        burst, receiver, direct_m = burst[audible], receiver[audible], direct_m[audible]
         polarisation = self._renderer.polarisation(senders)
         paths = self._tracer(position - scene.origin_m, polarisation, burst, receiver)
 
         sent_s = random.uniform(0, 1e-6, len(position))
-        arrival_s = (
-            sent_s[burst] + self.delay_s[receiver] + direct_m[burst, receiver] / LIGHT_M_PER_S
-        )
+        arrival_s = sent_s[burst] + self.delay_s[receiver] + direct_m / LIGHT_M_PER_S
         arrival_s += scene.hardware.jitter_ps * 1e-12 * random.normal(size=len(burst))
         if self.clocks:
             arrival_s += self.clocks.ahead_s(receiver, senders.time_s[burst])
@@ -188,9 +183,8 @@ class Simulator:
             ticks = (ticks + self.clocks.origin[receiver]) & (
                 (1 << min(radio.counter_bits, 63)) - 1
             )
-        where = burst[heard], receiver[heard]
-        bursts.cir[where], bursts.window_start[where] = cir[heard], ticks[heard]
-        bursts.heard[where] = True
+        shape, columns = (len(position), len(self.delay_s)), (burst, receiver, ticks, cir)
+        return Measurements.from_links(shape, *(column[heard] for column in columns))
 
 
 def simulate(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cirloc_central.joining.join import FAR, Join
 from cirloc_shared.capture import SUFFIX, Capture
-from cirloc_shared.columns import Columns, Records
+from cirloc_shared.columns import Bursts, Cir, Columns, Records
 from cirloc_shared.datagram import Codec
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements
@@ -108,13 +108,9 @@ class Captures:
             waiting[:] = [links[join.links(~ready)]]
             rows = np.flatnonzero(ready & (join.size >= MIN_RECEIVERS))
             rows = rows[np.argsort(join.start[rows])]
-            bursts, utc_ns = (
-                join.bursts(rows).dense(receivers),
-                clock.host_time_ns(join.start[rows]),
-            )
-            self.joined += bursts.heard.sum(axis=0)
+            bursts, utc_ns = join.bursts(rows), clock.host_time_ns(join.start[rows])
             rough_ns = utc_ns.clip(arrival_ns[rows] - PATIENCE_NS, end_ns + SKEW_NS)
-            windows = Measurements(bursts.latents, bursts.t_cir >> base.shift, bursts.heard)
+            windows = self._measurements(bursts, bursts.t_cir, bursts.latents)
             held.append(Captured(bursts.tag, rough_ns, (utc_ns == rough_ns) & timed, windows))
 
         for start_ns, end_ns, by_receiver in self._slices():
@@ -170,6 +166,14 @@ class Captures:
         mark = parsed.watermark
         watermark = -FAR if mark is None else unwrap(mark << base.shift, near, base.bits)
         return Records(windows.tag, t_cir, windows.cir), watermark
+
+    def _measurements(self, bursts: Bursts, counter: NDArray[np.int64], cir: Cir) -> Measurements:
+        """Count the links of `bursts` as joined. `counter` and `cir` are [burst, slot]."""
+        heard, receivers = bursts.heard, len(self.joined)
+        burst, receiver = np.nonzero(heard)[0], bursts.receiver[heard]
+        self.joined += np.bincount(receiver, minlength=receivers)
+        start = counter[heard] >> self._base.shift
+        return Measurements.from_links((len(bursts), receivers), burst, receiver, start, cir[heard])
 
     def _reading(self, blocks: list[Block]) -> Reading | None:
         """Of a few of these blocks, the one that was least delayed on its way."""

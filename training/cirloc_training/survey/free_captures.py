@@ -11,7 +11,6 @@ from cirloc_central.clocks.live import with_own_counter
 from cirloc_central.clocks.rough import RoughClocks
 from cirloc_central.joining.join import Join
 from cirloc_shared.columns import Records
-from cirloc_shared.recording import Measurements
 from cirloc_shared.timebase import unwrap
 from cirloc_training.survey.captures import MIN_RECEIVERS, Captured, Captures
 
@@ -74,10 +73,9 @@ class FreeCaptures(Captures):
         waiting[:] = [(records[rest := join.links(~ready)], receiver[rest])]
         rows = np.flatnonzero(ready & (join.size >= MIN_RECEIVERS))
         rows = rows[np.argsort(join.start[rows])]
-        bursts = join.bursts(rows).dense(len(self.joined))
-        self.joined += bursts.heard.sum(axis=0)
-        start = (bursts.latents["own"] & base.mask) >> base.shift
-        windows = Measurements(np.ascontiguousarray(bursts.latents["latents"]), start, bursts.heard)
+        bursts = join.bursts(rows)
+        counter, cir = bursts.latents["own"] & base.mask, bursts.latents["latents"]
+        windows = self._measurements(bursts, counter, cir)
         utc_ns = origin_ns + (join.start[rows] * (1e9 / base.rate_hz)).astype(np.int64)
         return Captured(bursts.tag, utc_ns, np.ones(len(rows), bool), windows)
 

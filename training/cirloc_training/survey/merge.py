@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output, scratch_folder
 from cirloc_shared.recording import (
     MAX_BURSTS,
+    MAX_DENSE_RECEIVERS,
     MAX_REFERENCE_TAPS,
     Labels,
     Measurements,
@@ -118,7 +119,8 @@ class _Sorter:
         self._captures, self._tag, self._timed_only = captures, tag, timed_only
         site = captures.site
         self._places = {each.id: each.position for each in site.reference_tags}
-        room = MAX_REFERENCE_TAPS // 2 // (len(site.names) * site.radio.taps)
+        links = min(len(site.names), MAX_DENSE_RECEIVERS)
+        room = MAX_REFERENCE_TAPS // 2 // (links * site.radio.taps)
         self._most = max(1, min(REFERENCE_BURSTS, room // max(1, len(self._places))))
         self._random = np.random.default_rng(0)
         self._sample: dict[int, tuple[NDArray[np.float64], Measurements]] = {}
@@ -139,8 +141,8 @@ class _Sorter:
             if not len(part := part[wanted]):
                 continue
             if kind is None:
-                self.start_ns, kind = int(part.utc_ns[0]), part.measurements.cir.dtype
-            if not np.can_cast(part.measurements.cir.dtype, kind):
+                self.start_ns, kind = int(part.utc_ns[0]), part.measurements.windows.dtype
+            if not np.can_cast(part.measurements.windows.dtype, kind):
                 raise CirlocError("the captures change from int16 to float taps; merge each apart")
             if (count := count + len(part)) > MAX_BURSTS:
                 raise CirlocError(f"the captures hold over {MAX_BURSTS:,} bursts; merge fewer")
@@ -179,7 +181,8 @@ class _Sorter:
     def _keep(self, part: Captured) -> None:
         if self._spool and len(part := part[np.isin(part.tag, list(self._places))]):
             windows, self._spooled = part.measurements, self._spooled + 1
-            for column in (part.tag, part.utc_ns, windows.cir, windows.window_start, windows.heard):
+            columns: list[NDArray[Any]] = [part.tag, part.utc_ns, windows.link_count]
+            for column in columns + windows.link_columns():
                 np.save(self._spool, column)
 
     def reference(self) -> Iterator[Reference]:
@@ -193,10 +196,11 @@ class _Sorter:
             return
         self._spool.seek(0)
         for _ in range(self._spooled):
-            tags, utc_ns, *columns = (np.load(self._spool) for _ in range(5))
+            tags, utc_ns, *columns = (np.load(self._spool) for _ in range(6))
             self.reference_bursts += len(tags)
             position = np.array([self._places[each] for each in tags.tolist()])
-            yield Reference(Measurements(*columns), position, tags, (utc_ns - self.start_ns) * 1e-9)
+            windows = Measurements(len(self._captures.site.receivers), *columns)
+            yield Reference(windows, position, tags, (utc_ns - self.start_ns) * 1e-9)
 
     def shares(self) -> dict[str, float]:
         captures = self._captures
