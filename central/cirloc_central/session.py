@@ -39,6 +39,7 @@ class Session:
         self.notify: Callable[[], None] = lambda: None
         self.receiver, self.boot_id = hello.receiver, hello.boot_id
         self.sender = Sender(hello.receiver, hello.shard)
+        self.shards = hello.shards  # how many the site has; 0 from an agent of release 0.1.0
         self.encoder_id = hello.encoder_id  # the one it uses, or has been told to
         self.health: AgentStatus | None = None
         self.ended: str | None = None  # a problem, or ""

@@ -56,7 +56,11 @@ class Agent:
                 address,
                 security or Security(),
                 pb.Hello(
-                    receiver=receiver, boot_id=boot_id, shard=shard, backlog_s=math.ceil(backlog_s)
+                    receiver=receiver,
+                    boot_id=boot_id,
+                    shard=shard,
+                    shards=len(servers),
+                    backlog_s=math.ceil(backlog_s),
                 ),
                 changeovers[shard],
                 Outbox(capacity),

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -33,7 +34,7 @@ class Up(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., health: _Optional[_Union[Json, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., addresses: _Optional[_Union[Addresses, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard", "backlog_s", "ping")
+    __slots__ = ("protocol", "receiver", "boot_id", "encoder_id", "latents", "latent_type", "has_backlog", "shard", "backlog_s", "ping", "shards")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +45,7 @@ class Hello(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_S_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     receiver: str
     boot_id: str
@@ -54,7 +56,8 @@ class Hello(_message.Message):
     shard: int
     backlog_s: int
     ping: Ping
-    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ..., shard: _Optional[int] = ..., backlog_s: _Optional[int] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
+    shards: int
+    def __init__(self, protocol: _Optional[int] = ..., receiver: _Optional[str] = ..., boot_id: _Optional[str] = ..., encoder_id: _Optional[str] = ..., latents: _Optional[int] = ..., latent_type: _Optional[str] = ..., has_backlog: bool = ..., shard: _Optional[int] = ..., backlog_s: _Optional[int] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ("agent_ns", "server_ns")
@@ -246,6 +249,51 @@ class Legend(_message.Message):
     tag_addresses: _containers.ScalarMap[int, str]
     free_clocks: bool
     def __init__(self, receivers: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., z_assumed: bool = ..., counter_rate_hz: _Optional[float] = ..., counter_bits: _Optional[int] = ..., bundle_id: _Optional[str] = ..., tag_addresses: _Optional[_Mapping[int, str]] = ..., free_clocks: bool = ...) -> None: ...
+
+class EventRequest(_message.Message):
+    __slots__ = ("tags", "after")
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tags: _Optional[_Iterable[str]] = ..., after: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class EventBatch(_message.Message):
+    __slots__ = ("id", "utc_ns", "kind", "tag", "zone", "tag_names", "through", "gap")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ENTER: _ClassVar[EventBatch.Kind]
+        LEAVE: _ClassVar[EventBatch.Kind]
+        LOST: _ClassVar[EventBatch.Kind]
+        FOUND: _ClassVar[EventBatch.Kind]
+    ENTER: EventBatch.Kind
+    LEAVE: EventBatch.Kind
+    LOST: EventBatch.Kind
+    FOUND: EventBatch.Kind
+    class TagNamesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    UTC_NS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    ZONE_FIELD_NUMBER: _ClassVar[int]
+    TAG_NAMES_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    id: _containers.RepeatedScalarFieldContainer[int]
+    utc_ns: _containers.RepeatedScalarFieldContainer[int]
+    kind: _containers.RepeatedScalarFieldContainer[EventBatch.Kind]
+    tag: _containers.RepeatedScalarFieldContainer[int]
+    zone: _containers.RepeatedScalarFieldContainer[str]
+    tag_names: _containers.ScalarMap[int, str]
+    through: int
+    gap: bool
+    def __init__(self, id: _Optional[_Iterable[int]] = ..., utc_ns: _Optional[_Iterable[int]] = ..., kind: _Optional[_Iterable[_Union[EventBatch.Kind, str]]] = ..., tag: _Optional[_Iterable[int]] = ..., zone: _Optional[_Iterable[str]] = ..., tag_names: _Optional[_Mapping[int, str]] = ..., through: _Optional[int] = ..., gap: bool = ...) -> None: ...
 
 class PositionColumns(_message.Message):
     __slots__ = ("tag", "utc_ns", "counter", "position", "radius_m", "tracked", "velocity", "z_radius_m", "tracked_radius_m")

@@ -107,7 +107,7 @@ class Ingest(object):
 
 
 class LocationsStub(object):
-    """For whoever wants positions.
+    """For whoever wants positions and events.
     """
 
     def __init__(self, channel):
@@ -121,6 +121,11 @@ class LocationsStub(object):
                 request_serializer=cirloc__protos_dot_cirloc__pb2.Subscription.SerializeToString,
                 response_deserializer=cirloc__protos_dot_cirloc__pb2.PositionBatch.FromString,
                 _registered_method=True)
+        self.Events = channel.unary_stream(
+                '/cirloc.v1.Locations/Events',
+                request_serializer=cirloc__protos_dot_cirloc__pb2.EventRequest.SerializeToString,
+                response_deserializer=cirloc__protos_dot_cirloc__pb2.EventBatch.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/cirloc.v1.Locations/Status',
                 request_serializer=cirloc__protos_dot_cirloc__pb2.Empty.SerializeToString,
@@ -129,10 +134,16 @@ class LocationsStub(object):
 
 
 class LocationsServicer(object):
-    """For whoever wants positions.
+    """For whoever wants positions and events.
     """
 
     def Subscribe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Events(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,6 +163,11 @@ def add_LocationsServicer_to_server(servicer, server):
                     request_deserializer=cirloc__protos_dot_cirloc__pb2.Subscription.FromString,
                     response_serializer=cirloc__protos_dot_cirloc__pb2.PositionBatch.SerializeToString,
             ),
+            'Events': grpc.unary_stream_rpc_method_handler(
+                    servicer.Events,
+                    request_deserializer=cirloc__protos_dot_cirloc__pb2.EventRequest.FromString,
+                    response_serializer=cirloc__protos_dot_cirloc__pb2.EventBatch.SerializeToString,
+            ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
                     request_deserializer=cirloc__protos_dot_cirloc__pb2.Empty.FromString,
@@ -166,7 +182,7 @@ def add_LocationsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Locations(object):
-    """For whoever wants positions.
+    """For whoever wants positions and events.
     """
 
     @staticmethod
@@ -186,6 +202,33 @@ class Locations(object):
             '/cirloc.v1.Locations/Subscribe',
             cirloc__protos_dot_cirloc__pb2.Subscription.SerializeToString,
             cirloc__protos_dot_cirloc__pb2.PositionBatch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Events(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/cirloc.v1.Locations/Events',
+            cirloc__protos_dot_cirloc__pb2.EventRequest.SerializeToString,
+            cirloc__protos_dot_cirloc__pb2.EventBatch.FromString,
             options,
             channel_credentials,
             insecure,

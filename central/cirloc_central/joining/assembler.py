@@ -10,7 +10,7 @@ from cirloc_central.joining.counts import Counts
 from cirloc_central.joining.join import FAR
 from cirloc_central.joining.locator import Fused, Locator
 from cirloc_central.joining.memory import Memory
-from cirloc_central.joining.progress import Progress
+from cirloc_central.joining.progress import LATE_NS, Progress
 from cirloc_central.joining.receipts import Receipts, Stored
 from cirloc_central.joining.round import Round
 from cirloc_central.joining.store import Origin, Store
@@ -165,6 +165,12 @@ class Assembler:
     def catching_up(self) -> bool:
         """Whether an agent waits for leave to send more of its backlog."""
         return any(receipts.catching_up for receipts in self._receipts.values())
+
+    def is_behind(self, now_ns: int) -> bool:
+        """Whether late positions are on their way from agents that are connected."""
+        due = self._timeline.site_time(now_ns - LATE_NS) or 0
+        marks = (each.complete_until(now_ns, True) for each in self.progress.values())
+        return self.catching_up or self.unfinished or min(marks, default=FAR) < due
 
     def awaited(self) -> set[Sender]:
         """The streams that live bursts wait for."""
