@@ -22,6 +22,7 @@ from cirloc_shared.address import DEFAULT_SERVER, Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.lasting_channel import LastingChannel
 from cirloc_shared.site import Point
 from cirloc_shared.status import ServerStatus
 from cirloc_shared.timebase import TimeBase
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 CONNECT_S = 5.0
 UPGRADE_S = 60.0
+SLOWEST_BYTES_PER_S = 32_000
+"""An upgrade may also take as long as its bundle needs on such a link."""
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
@@ -90,8 +93,9 @@ class Client:
 
     def _change(self, method: str, request: Any) -> Iterator[pb.Changeover]:
         changes: list[pb.Changeover] = []
+        timeout_s = UPGRADE_S + request.ByteSize() / SLOWEST_BYTES_PER_S
         try:
-            for change in self._call(AdminStub, method, request, UPGRADE_S):
+            for change in self._call(AdminStub, method, request, timeout_s):
                 changes.append(change)
         except CirlocError as error:
             if not changes:
@@ -102,7 +106,8 @@ class Client:
 
     def _call(self, stub: Any, method: str, request: Any, timeout_s: float) -> Iterator[Any]:
         for address in self.servers:
-            with channels.open_channel(address, self._security) as channel, _explained(address):
+            channel = channels.open_channel(address, self._security, patient=True)
+            with channel, _explained(address):
                 reply = getattr(stub(channel), method)(request, timeout=timeout_s)
             yield reply
 
@@ -132,13 +137,13 @@ class Subscription:
         self.gaps = 0  # streams that broke: what was published until they were back is missing
         self.missed = 0  # positions that a server skipped because we were too slow
         self.repeats = 0  # bursts that came again, from another server or run
-        self._channels = [channels.open_channel(address, security) for address in servers]
+        self._channels = [LastingChannel(address, security, LocationsStub) for address in servers]
         self._queue = queue.Queue[tuple[pb.PositionBatch, pb.Legend] | CirlocError | None](64)
         self._closed = threading.Event()
         self._seen: BurstLog | None = None
         outcomes = queue.Queue[CirlocError | None]()
         for address, channel in zip(servers, self._channels, strict=True):
-            arguments = (address, LocationsStub(channel), request, outcomes)
+            arguments = (address, channel, request, outcomes)
             threading.Thread(target=self._follow, args=arguments, daemon=True).start()
         for _ in servers:
             if error := outcomes.get():
@@ -212,7 +217,7 @@ class Subscription:
     def _follow(
         self,
         address: Address,
-        stub: Any,
+        channel: LastingChannel,
         request: pb.Subscription,
         outcomes: "queue.Queue[CirlocError | None]",
     ) -> None:
@@ -221,7 +226,7 @@ class Subscription:
             legend = None
             try:
                 with _explained(address):
-                    for batch in stub.Subscribe(request):
+                    for batch in channel.stub().Subscribe(request):
                         legend = batch.legend if batch.HasField("legend") else legend
                         if give_up_s:
                             outcomes.put(give_up_s := None)

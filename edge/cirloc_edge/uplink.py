@@ -17,6 +17,7 @@ from cirloc_protos.cirloc_pb2_grpc import IngestStub
 from cirloc_shared import channels
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.lasting_channel import LastingChannel
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Uplink:
         self._identity, self._changeover, self._heard = identity, changeover, heard
         self._changed, self._health = changed, health
         self._session: Session | None = None  # gRPC's thread for an older one must take nothing
-        self._channel = channels.open_channel(address, security)
+        self._channel = LastingChannel(address, security, IngestStub)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -60,13 +61,13 @@ class Uplink:
         self._thread.join()
 
     def _run(self) -> None:
-        stub, reported = IngestStub(self._channel), None
+        reported = None
         while not self._closed.is_set():
             session = Session(self._identity, self.outbox, self._changeover, self._heard)
             self._session = session
             problem = "the server ended the stream"
             try:
-                replies = stub.Stream(self._requests(session))
+                replies = self._channel.stub().Stream(self._requests(session))
                 try:
                     for reply in replies:
                         self._handle(reply, session)

@@ -17,21 +17,31 @@ TLS_FILES = ("ca.pem", "cert.pem", "key.pem")
 
 _BOTH = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Probing the bandwidth costs a ping for most of our small messages.
+    ("grpc.http2.bdp_probe", 0),
+]
+_LIVE = [
     # A frozen or cut-off peer is noticed within 2.5 s, even on an idle stream.
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 1500),
     ("grpc.http2.ping_timeout_ms", 1500),
     ("grpc.http2.max_pings_without_data", 0),
-    # Probing the bandwidth costs a ping for most of our small messages.
-    ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
+    # Despite its name, this is how long a client's attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 1000),
+]
+# On a slow link, a ping would wait behind a large message. So this end sends none ...
+_PATIENT = [
+    # ... and confirms what it reads so often that the server has no need to.
+    ("grpc.http2.lookahead_bytes", 1 << 16),
+    ("grpc.min_reconnect_backoff_ms", 3000),
 ]
 _CLIENT = [
     # The default backoff grows to minutes, long after the server is back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
-    # Despite its name, this is how long one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 1000),
+    # Otherwise a name server that does not answer holds an attempt up for two minutes.
+    ("grpc.dns_ares_query_timeout", 10_000),
     # Shards behind one address must not share a connection, and no web proxy sees our data.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
@@ -72,20 +82,25 @@ class Security:
         return [path.read_bytes() for path in paths]
 
 
-def open_channel(address: Address, security: Security, api: Any = grpc) -> Any:
-    """A channel of `api`, which is `grpc` or `grpc.aio`."""
-    target = f"dns:///{address}"
+def open_channel(
+    address: Address, security: Security, api: Any = grpc, patient: bool = False
+) -> Any:
+    """A channel of `api`, which is `grpc` or `grpc.aio`.
+
+    A `patient` one carries large messages over slow links. Its calls need a deadline.
+    """
+    target, options = f"dns:///{address}", _BOTH + _CLIENT + (_PATIENT if patient else _LIVE)
     if pems := security.pems(address):
         authority, certificate, key = pems
         credentials = grpc.ssl_channel_credentials(authority, key, certificate)
-        return api.secure_channel(target, credentials, _BOTH + _CLIENT)
-    return api.insecure_channel(target, _BOTH + _CLIENT)
+        return api.secure_channel(target, credentials, options)
+    return api.insecure_channel(target, options)
 
 
 def open_server(address: Address, security: Security) -> tuple[grpc.aio.Server, Address]:
     """An asyncio server, whose streams need no thread each, and the address that it got."""
     pems = security.pems(address)
-    server = grpc.aio.server(options=_BOTH + _SERVER)
+    server = grpc.aio.server(options=_BOTH + _LIVE + _SERVER)
     # Given a name, gRPC would be content with any one of its addresses that is free.
     target = str(Address(*address.resolve()[1]))
     try:

@@ -1,14 +1,16 @@
-"""A TCP proxy on loopback that can hold its streams up."""
+"""A TCP proxy on loopback that can hold its streams up, or slow them down."""
 
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from cirloc_shared.address import Address
 
 
 class Proxy:
-    def __init__(self, target):
+    def __init__(self, target, bytes_per_s=None):
+        self._bytes_per_s = bytes_per_s
         self._target, self._flowing = target.resolve()[1], threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname())
@@ -39,6 +41,8 @@ class Proxy:
         with source:
             with suppress(OSError):
                 while (data := source.recv(1 << 16)) and self._flowing.wait():
+                    if self._bytes_per_s:
+                        time.sleep(len(data) / self._bytes_per_s)
                     sink.sendall(data)
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)
