@@ -32,3 +32,15 @@ def free_ports(count):
         except OSError:
             continue
     raise AssertionError("no free ports")
+
+
+def write_site(folder, receivers, proxy, servers):
+    """A site file with four receivers to a host."""
+    text = f'proxy = "{proxy}"\n' if proxy else ""
+    text += "[radio]\nsample_rate_hz = 1e8\ntick_rate_hz = 1e8\ntaps = 60\n"
+    for i in range(receivers):
+        text += f'[[receivers]]\nname = "r{i}"\nposition = [{i % 32 * 10}, {i // 32 * 10}, 5]\n'
+        text += f'listen = "127.0.0.1:{5600 + i % 4}"\nhost = "edge-{i // 4}"\n'
+    text += "".join(f'[[servers]]\naddress = "{address}"\n' for address in servers)
+    (path := folder / "site.toml").write_text(text)
+    return path

@@ -184,9 +184,13 @@ class _Plan:
             secret = self._identity(PROXY)
             if secret:
                 secret["identity.pem"] = secret.pop("cert.pem") + secret.pop("key.pem")
-            text = haproxy.configuration(_bound(self.shards[0]), self._servers, bool(secret))
-            command = ["/usr/sbin/haproxy", "-db", "-f", f"/etc/cirloc/{PROXY}/haproxy.cfg"]
-            public = {"haproxy.cfg": text.encode()}
+            first, receivers = _bound(self.shards[0]), len(self._site.receivers)
+            text = haproxy.configuration(first, self._servers, receivers, bool(secret))
+            own, public = f"/etc/cirloc/{PROXY}", {"haproxy.cfg": text.encode()}
+            command = ["/usr/sbin/haproxy", "-db", "-f", f"{own}/haproxy.cfg"]
+            if names := haproxy.host_names(self._servers):
+                public["follow-names.sh"] = _template("follow-names.sh").encode()
+                command = ["/bin/sh", f"{own}/follow-names.sh", f"{own}/haproxy.cfg", *names]
             yield Service(self.shards[0].host, PROXY, command, None, public, secret)
 
     def _command(self, program: str, name: str, options: list[str]) -> list[str]:
@@ -225,8 +229,7 @@ def _bound(address: Address) -> Address:
 
 def _write(root: Path, service: Service) -> str:
     own, unit = f"etc/cirloc/{service.name}", f"cirloc-{service.name}.service"
-    template = (files("cirloc_deploy") / "templates" / "unit.service").read_text()
-    text = Template(template).substitute(
+    text = Template(_template("unit.service")).substitute(
         name=service.name,
         description=f"cirloc {service.name}",
         command=" \\\n    ".join(map(_quoted, service.command)),
@@ -251,6 +254,10 @@ def _write(root: Path, service: Service) -> str:
         elif path.is_relative_to(root / own):
             path.chmod(0o600 if path.name in service.secret else 0o644)
     return unit
+
+
+def _template(name: str) -> str:
+    return (files("cirloc_deploy") / "templates" / name).read_text()
 
 
 def _device_access(device: str | None) -> dict[str, str]:
