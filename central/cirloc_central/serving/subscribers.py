@@ -12,6 +12,7 @@ from cirloc_central import position_batches
 from cirloc_central.address_book import AddressBook
 from cirloc_central.serving.access import Access, Context
 from cirloc_protos import cirloc_pb2 as pb
+from cirloc_protos.cirloc_pb2_grpc import LocationsServicer
 from cirloc_shared import schema
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Positions
@@ -41,7 +42,7 @@ class _Subscriber:
         return positions, bundle
 
 
-class Subscribers:
+class Subscribers(LocationsServicer):
     def __init__(
         self,
         access: Access,
