@@ -51,12 +51,12 @@ def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterat
         (draft if marker else draft.parent).mkdir(parents=True)
         yield draft
         for each in [*draft.rglob("*"), draft] if marker else [draft]:
-            _sync(each)
+            sync(each)
         if path.is_dir():
             old.parent.mkdir()
             path.replace(old)
         draft.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def _locked(scratch: Path) -> Iterator[bool]:
         yield ours
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
