@@ -62,6 +62,15 @@ class Alarm:
 
 
 @dataclass(frozen=True, slots=True)
+class HistoryStatus:
+    size_bytes: int
+    max_bytes: int
+    held_days: float  # since its oldest position
+    room_days: float | None  # what `max_bytes` holds at the present rate
+    keep_days: dict[str, float]  # by group; other tags stay until the size limit is reached
+
+
+@dataclass(frozen=True, slots=True)
 class ServerStatus:
     bundle_id: str
     encoder_id: str
@@ -74,3 +83,4 @@ class ServerStatus:
     unsent: dict[str, int]  # positions that an output or a slow subscriber lost, by its name
     receivers: tuple[ReceiverStatus, ...]
     alarms: tuple[Alarm, ...]
+    history: HistoryStatus | None = field(default=None, metadata=OMIT_DEFAULT)

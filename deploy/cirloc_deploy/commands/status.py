@@ -8,7 +8,7 @@ import click
 
 from cirloc_shared.address import Address
 from cirloc_shared.console import ADDRESS, Command, json_option, security_options
-from cirloc_shared.status import ServerStatus
+from cirloc_shared.status import HistoryStatus, ServerStatus
 
 
 @click.command(cls=Command)
@@ -26,6 +26,14 @@ def command(servers: tuple[Address, ...], as_json: bool, tls: Path | None, insec
 
 def _number(value: float | None, digits: int) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _history(history: HistoryStatus) -> list[str]:
+    size = f"history: {history.size_bytes / 1e9:.3f} of {history.max_bytes / 1e9:g} GB"
+    room = f", room for about {history.room_days:,.1f}" if history.room_days else ""
+    ages = [f"group {name} for {days:g} days" for name, days in history.keep_days.items()]
+    ages.append(f"{'other tags' if ages else 'every tag'} until the size limit is reached")
+    return [f"{size}, {history.held_days:,.1f} days old{room}", f"kept: {', '.join(ages)}"]
 
 
 def _text(address: Address, status: ServerStatus) -> str:
@@ -61,6 +69,7 @@ def _text(address: Address, status: ServerStatus) -> str:
             f"{address}: bundle {status.bundle_id}, {status.positions_per_s:,.0f} positions a "
             f"second, p99 {status.latency_p99_ms:.1f} ms, {status.subscribers} subscribers",
             str(status.books),
+            *(_history(status.history) if status.history else ()),
             *("  ".join(map(str.rjust, row, widths)) for row in rows),
             *(f"ALARM: {alarm.message}" for alarm in status.alarms),
         ]
