@@ -6,6 +6,7 @@ from cirloc_deploy.rehearsal.processes import wait_until
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.columns import Positions
+from cirloc_shared.events import KINDS, Events
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.site import Radio, Receiver, Site, Tag
 from cirloc_shared.status import AgentStatus, Alarm, Books, ReceiverStatus, ServerStatus
@@ -52,6 +53,21 @@ def positions(tags, first=0, late=False, at=None):
         np.full(count, late),
         np.zeros(count, bool),
     )
+
+
+def events(tags, kinds, zones, first=0):
+    """`kinds` and `zones` have a word for each of `tags`, and "-" is no zone."""
+    time_ns = UTC_NS + first + np.arange(len(tags))
+    kind = np.array([KINDS.index(word) for word in kinds.split()], np.uint8)
+    zone = np.array([word.strip("-") for word in zones.split()], object)
+    return Events(time_ns + 2**60, time_ns, kind, np.array(tags, np.uint32), zone)
+
+
+def store(history, *parts):
+    count = history.stored.handled + sum(map(len, parts))
+    for part in parts:
+        history.publish(part, MANIFEST)
+    until(lambda: history.stored.handled == count)
 
 
 def until(condition, seconds=15):

@@ -23,7 +23,7 @@ from cirloc_shared.console import ADDRESS, EXISTING, NEW, Service, security_opti
     type=NEW,
     help="The folder that keeps upgrades and drift; by default ~/.local/state/cirloc/PORT.",
 )
-@click.option("--history", type=NEW, help="Keep the positions in this folder, as Parquet.")
+@click.option("--history", type=NEW, help="Keep positions and events in this folder, as Parquet.")
 @click.option(
     "--history-max-gb",
     type=click.FloatRange(0.001, 1e6),

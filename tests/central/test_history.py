@@ -12,24 +12,19 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.dataset import dataset, field
 
+from cirloc_central.history import folder
 from cirloc_central.outputs import history
 from cirloc_central.outputs.history import History
 from cirloc_central.outputs.write_queue import WriteQueue
 from cirloc_shared.errors import CirlocError
-from tests.outputs import MANIFEST, UTC_NS, positions, until
+from tests.outputs import MANIFEST, UTC_NS, events, positions, store, until
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(history, "PERIOD_S", 0.01)
-
-
-def store(output, *parts):
-    count = output.stored.handled + sum(map(len, parts))
-    for part in parts:
-        output.publish(part, MANIFEST)
-    until(lambda: output.stored.handled == count)
 
 
 def test_pandas_reads_what_was_acknowledged(tmp_path):
@@ -48,6 +43,45 @@ def test_pandas_reads_what_was_acknowledged(tmp_path):
     (path,) = (tmp_path / "h").iterdir()
     assert pq.read_schema(path).metadata[b"cirloc_history_format"] == b"2"
     assert not (path.stat().st_mode | path.parent.stat().st_mode) & 0o007
+
+
+def test_a_dataset_answers_again_whatever_becomes_of_the_newest_file(tmp_path, monkeypatch):
+    with closing(History(tmp_path)) as output:
+        opened = []
+        for step in range(12):  # files grow, and are finished
+            store(output, positions(range(3000), step * 3000))
+            opened.append(dataset(tmp_path))
+            for count, each in enumerate(opened, 1):
+                assert each.to_table()["counter"].to_pylist() == list(range(count * 3000))
+    assert len(opened[3].to_table(filter=field("tag") == 7)) == 4
+    assert len(list(tmp_path.iterdir())) > 1
+
+    assert len((finished := dataset(tmp_path)).to_table()) == 36_000
+    monkeypatch.setattr(folder, "UNTRIMMED_S", 1.0)
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))
+    with closing(History(tmp_path)):
+        until(lambda: sum(path.stat().st_size for path in tmp_path.glob("pos*")) < 36_000 * 72)
+    assert finished.to_table()["counter"].to_pylist() == list(range(36_000))
+
+
+def test_events_are_read_back_by_id_after_a_restart_and_pandas_skips_them(tmp_path):
+    made = events([1, 2, 1, 1, 2, 1], "enter enter leave enter lost lost", "a b a \u05d0 - -")
+    for part in (made[:2], made[2:3], made[3:]):
+        with closing(History(tmp_path)) as output:
+            output.publish_events(part, MANIFEST)
+            store(output, positions([1]))
+            assert output.stored_event_id == part.id[-1]
+    assert pd.read_parquet(tmp_path).tag.tolist() == [1, 1, 1]
+    assert pd.read_parquet(tmp_path / "_events").event.tolist()[:3] == ["enter", "enter", "leave"]
+    for _ in ("with the summary", "without"):
+        with closing(History(tmp_path)) as output:
+            assert output.stored_event_id == made.id[-1]
+            for skip, after in enumerate([0, *made.id]):
+                wanted = made[skip : skip + 3].documents({})
+                assert output.events_after(after, 3).documents({}) == wanted
+            assert output.last_events().id.tolist() == made.id[[1, 3, 4, 5]].tolist()
+        (tmp_path / "_events" / "_last.parquet").unlink(missing_ok=True)
 
 
 def test_the_limit_holds_across_restarts_and_spares_other_files(tmp_path):
@@ -85,11 +119,13 @@ def test_a_full_disk_raises_an_alarm_and_loses_nothing(tmp_path):
         try:
             output.publish(positions([2] * 10_000), MANIFEST)
             until(lambda: [alarm.kind for alarm in output.alarms()] == ["history"])
+            output.publish_events(events([2], "enter", "a"), MANIFEST)
             assert output.stored.handled == 1
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         until(lambda: output.stored.handled == 10_001 and not list(output.alarms()))
     assert pd.read_parquet(tmp_path).tag.tolist() == [1] + [2] * 10_000
+    assert pd.read_parquet(tmp_path / "_events").tag.tolist() == [2]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,23 +1,24 @@
-"""The history: a folder of Parquet files, which `pandas.read_parquet` opens as one table.
+"""The history as an output: one thread that writes it, and tidies it between the writes."""
 
-A Parquet file is unreadable until its footer is written. So the newest file is written anew every
-second, under a hidden name, and then renamed: at no moment does the folder hold a partial file.
-"""
-
-import fcntl
 import logging
-import os
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from cirloc_central.history import tables
+from cirloc_central.history.erasing import erase
+from cirloc_central.history.event_log import EventLog
+from cirloc_central.history.folder import DAMAGE, Folder
+from cirloc_central.history.names import KINDS, Kind
+from cirloc_central.history.retention import Retention
 from cirloc_central.joining.burst_log import MAX_BURSTS, BurstIds
 from cirloc_central.joining.memory import Recalled
 from cirloc_central.joining.receipts import Stored
@@ -25,194 +26,179 @@ from cirloc_central.outputs.write_queue import WriteQueue
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.status import Alarm
+from cirloc_shared.events import Events
+from cirloc_shared.site import Site
+from cirloc_shared.status import Alarm, HistoryStatus
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
 DEFAULT_MAX_BYTES = 10 * 10**9
 MIN_BYTES = 10**6
 PERIOD_S = 1.0
+TURNS = 10
+"""In a period. Events are written at each turn, since their readers wait for that."""
+REVIEW_TURNS = 50
 MAX_WAITING = 400_000
-FILE_ROWS = 16_384
-REWRITTEN_ROWS = 250_000
-"""A file is finished at FILE_ROWS, or once rewriting it has cost this many rows in all."""
-
-_PATTERN = "positions-" + "[0-9]" * 10 + "-*Z.parquet"
-_COLUMNS_FILE = "columns.parquet"
-"""Has no rows. pandas takes a folder's columns from its first file, which may be of format 1."""
 
 
 class History:
-    """Keeps every position in `folder`, and deletes the oldest files beyond `max_bytes`."""
+    """Keeps every position and event in `folder`, and deletes the oldest beyond `max_bytes`."""
 
     name = "history"
 
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         if max_bytes < MIN_BYTES:
             raise CirlocError(f"the history's size limit must be {MIN_BYTES // 10**6} MB or more")
-        folder.mkdir(0o750, parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise CirlocError(f"cannot write the history to {folder}")
-        self._lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            os.close(self._lock)
-            raise CirlocError(f"another server writes its history to {folder}") from error
-        self._folder, self._max_bytes = folder, max_bytes
-        self._sizes = {path: path.stat().st_size for path in sorted(folder.glob(_PATTERN))}
-        self._bytes = sum(self._sizes.values())
-        self._number = max((int(path.name.split("-")[1]) for path in self._sizes), default=0)
-        self._path: Path | None = None  # the file that still grows ...
-        self._rows: list[Any] = []  # ... and what it holds
-        self._rewritten = 0
-        self._queue = WriteQueue(MAX_WAITING)
-        self._problem = ""
-        self._lacks_columns = any(_is_older(path) for path in list(self._sizes)[:1])
+        self._folder = Folder(folder, max_bytes)
+        self.site: Site | None = None  # whose groups say how long rows stay; any thread may set it
+        self.status = HistoryStatus(self._folder.size, max_bytes, 0.0, None, {})
+        self._at_start = list(self._folder.files["positions"].values())
+        self._queue, self._events = WriteQueue(MAX_WAITING), EventLog(self._folder)
+        self._erasures = deque[Iterator[None]]()
+        self._erased_ns: dict[int, int] = {}  # by tag; it is replaced and never changed
+        self._retention: Retention | None = None
+        self._swept_s: float | None = None
+        self._problem, self._alarms = "", list[Alarm]()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
         self._thread.start()
 
     @property
     def unsent(self) -> int:
-        return self._queue.given_up
+        return self._queue.given_up + self._events.given_up
 
     @property
     def stored(self) -> Stored:
         """How far the positions that were published are safe on the disk."""
         return self._queue.stored
 
+    @property
+    def stored_event_id(self) -> int:
+        """The highest id that is safe on the disk, or 0."""
+        return self._events.stored_id
+
     def publish(self, positions: Positions, manifest: Manifest) -> None:
         self._queue.put(positions)
 
+    def publish_events(self, events: Events, manifest: Manifest) -> None:
+        """They are stored before any position that is published after them."""
+        self._events.put(events)
+
+    def events_after(self, after_id: int, limit: int) -> Events:
+        """The first stored events with a higher id. It reads the disk."""
+        return self._events.after(after_id, limit)
+
+    def last_events(self) -> Events:
+        """For a start: the newest event of each tag and zone, without outdated `leave`s."""
+        return self._events.last
+
+    def forget(self, tag: int) -> None:
+        """Store nothing more of the tag's past, such as an agent's backlog may still bring."""
+        self._erased_ns = self._erased_ns | {tag: time.time_ns()}
+
+    def erase(self, tag: int) -> Future[Counter[Kind]]:
+        """Delete the tag from the files. The result says how many rows those were."""
+        result = Future[Counter[Kind]]()
+        result.set_running_or_notify_cancel()  # it goes on, whoever stops waiting
+        self._erasures.append(self._erase(tag, result))
+        return result
+
     def alarms(self) -> Iterator[Alarm]:
         if problem := self._problem:
-            yield Alarm("history", str(self._folder), f"the history cannot be written: {problem}")
+            message = f"the history cannot be written: {problem}"
+            yield Alarm("history", str(self._folder.path), message)
+        yield from self._alarms
 
     def recent(self, seconds: float) -> Recalled | None:
-        """At least the bursts of the last `seconds` of writing, with their times in UTC."""
-        parts, since_s = list[BurstIds](), None
-        for path in reversed(list(self._sizes)):
+        """At least the bursts of the last `seconds` of earlier runs, with their times in UTC."""
+        parts = list[BurstIds]()
+        for file in reversed(self._at_start):
+            too_old = file.written_s < self._at_start[-1].written_s - seconds
+            if parts and (too_old or sum(map(len, parts)) > MAX_BURSTS):
+                return Recalled(BurstIds.concatenate(parts[::-1]), round(file.written_s * 1e9))
             try:
-                written_s = path.stat().st_mtime
-                since_s = written_s - seconds if since_s is None else since_s
-                if parts and (written_s < since_s or sum(map(len, parts)) > MAX_BURSTS):
-                    return Recalled(BurstIds.concatenate(parts[::-1]), round(written_s * 1e9))
-                with pq.ParquetFile(path) as file:
-                    table = file.read(["tag", "counter", "time"], use_threads=False)
-                columns = (table["tag"], table["counter"], table["time"].cast(pa.int64()))
-                arrays: list[Any] = [np.from_dlpack(each.combine_chunks()) for each in columns]
-                parts.append(BurstIds(*arrays))
-            except (OSError, KeyError, pa.ArrowException) as error:
-                log.warning("cannot read %s: %s", path, error)
+                with pq.ParquetFile(file.path) as source:
+                    table = source.read(["tag", "counter", "time"], use_threads=False)
+                parts.append(BurstIds(*(tables.numbers(table, k) for k in table.column_names)))
+            except DAMAGE as error:
+                log.warning("cannot read %s: %s", file.path, error)
         return Recalled(BurstIds.concatenate(parts[::-1])) if parts else None
 
     def close(self) -> None:
         if not self._stop.is_set():
             self._stop.set()
             self._thread.join(10)
-            os.close(self._lock)
+            self._folder.close()
 
     def _run(self) -> None:
-        stopping = False
-        while not stopping:
-            stopping = self._stop.wait(PERIOD_S)
-            try:
-                self._queue.flush(self._write, self._step)
-                self._problem = ""
-            except OSError as error:
-                self._problem = f"{self._folder}: {error.strerror or error}"
+        chores, turn, written_s = self._chores(), 0, 0.0
+        while not self._stop.is_set():
+            now_s = time.monotonic()
+            if is_due := now_s >= written_s + PERIOD_S:
+                written_s = now_s
+            self._flush(positions=is_due)
+            until_s = now_s + PERIOD_S / TURNS
+            while next(chores) and time.monotonic() < until_s:
+                pass
+            if turn % REVIEW_TURNS == 0 and self._retention:
+                self.status = self._retention.status(time.time_ns())
+                self._alarms = list(self._retention.alarms(self.status))
+            turn += bool(self._retention)
+            self._stop.wait(until_s - time.monotonic())
+        self._flush(positions=True)
+        with suppress(OSError):  # all is safe without this
+            for kind in KINDS:
+                self._folder.finish(kind)
+            self._events.save()
 
-    @property
-    def _step(self) -> int:
-        """Rows a write, at most. Files are small, so that deleting one loses little."""
-        return self._max_bytes // 500
+    def _flush(self, positions: bool) -> None:
+        try:
+            if positions or not self._problem:
+                self._events.flush(self._is_kept)
+            if positions:
+                # So few rows a write that a file is small beside the size limit.
+                self._queue.flush(self._write, self._folder.max_bytes // 500)
+                self._problem = ""
+        except OSError as error:
+            self._problem = f"{self._folder.path}: {error.strerror or error}"
 
     def _write(self, parts: list[Positions]) -> None:
-        rows = _table(parts)
-        if self._lacks_columns:
-            self._replace(self._folder / _COLUMNS_FILE, _parquet(rows.slice(0, 0)))
-            self._lacks_columns = False
-        if self._path is None or (self._rows and not self._path.exists()):  # it was archived
-            self._rows, self._rewritten, self._number = [], 0, self._number + 1
-            now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-            self._path = self._folder / f"positions-{self._number:010}-{now}.parquet"
-        table = pa.concat_tables([*self._rows, rows]).combine_chunks()
-        content = _parquet(table)
-        self._make_room(len(content))
-        self._replace(self._path, content)
-        self._bytes += len(content) - self._sizes.get(self._path, 0)
-        self._sizes[self._path] = len(content)
-        self._rows, self._rewritten = [table], self._rewritten + len(table)
-        if len(table) >= min(self._step, FILE_ROWS) or self._rewritten >= REWRITTEN_ROWS:
-            self._path, self._rows = None, []
+        self._events.flush(self._is_kept)
+        rows = tables.from_positions(parts)
+        kept = self._is_kept(tables.numbers(rows, "tag"), tables.numbers(rows, "time"))
+        if kept.any():
+            self._folder.append("positions", tables.rows_where(rows, kept))
 
-    def _replace(self, path: Path, content: Any) -> None:
-        draft = self._folder / ".draft"
-        try:
-            with open(draft, "wb", opener=lambda p, flags: os.open(p, flags, 0o640)) as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-            os.fsync(self._lock)  # the folder, or a power cut could undo the renaming
-        finally:
-            draft.unlink(missing_ok=True)
+    def _is_kept(self, tag: NDArray[np.uint32], time_ns: NDArray[np.int64]) -> NDArray[np.bool_]:
+        kept = np.ones(len(tag), bool)
+        for erased, erased_ns in self._erased_ns.items():
+            kept &= (tag != erased) | (time_ns > erased_ns)
+        return kept
 
-    def _make_room(self, size: int) -> None:
-        while self._bytes + size > self._max_bytes and len(self._sizes) > 1:
-            oldest = next(iter(self._sizes))
-            oldest.unlink(missing_ok=True)
-            self._bytes -= self._sizes.pop(oldest)
+    def _erase(self, tag: int, result: Future[Counter[Kind]]) -> Iterator[None]:
+        self._flush(positions=True)
+        yield from erase(tag, self._folder, self._events, result)
 
+    def _chores(self) -> Iterator[bool]:
+        """Each step deals with one file at most, and says whether there is more to do."""
+        while True:
+            while self._erasures:
+                yield from (True for _ in self._erasures.popleft())
+            for file in self._folder.to_trim(time.time()):
+                with suppress(*DAMAGE):  # it only stays larger
+                    self._folder.trim(file)
+                yield True
+            yield from self._sweep()
+            yield False
 
-def _is_older(path: Path) -> bool:
-    try:
-        return bool(pq.read_schema(path).metadata[b"cirloc_history_format"] != b"%d" % FORMAT)
-    except (OSError, KeyError, TypeError, pa.ArrowException):
-        return True
-
-
-def _parquet(table: Any) -> Any:
-    buffer = pa.BufferOutputStream()
-    pq.write_table(
-        table,
-        buffer,
-        compression="none",
-        use_dictionary=["tag", "receivers"],
-        write_statistics=["time", "tag"],
-    )
-    return buffer.getvalue()
-
-
-def _table(parts: list[Positions]) -> Any:
-    def column(key: str) -> NDArray[Any]:
-        return np.concatenate([getattr(part, key) for part in parts])
-
-    def axes(prefix: str, key: str) -> dict[str, NDArray[Any]]:
-        return dict(zip((prefix + axis for axis in "xyz"), column(key).T.copy(), strict=True))
-
-    columns = {
-        "time": column("utc_ns"),
-        "tag": column("tag"),
-        **axes("", "position"),
-        "radius_m": column("radius_m"),
-        **axes("tracked_", "tracked"),
-        **axes("v", "velocity"),
-        "receivers": np.concatenate([p.used.sum(axis=1, dtype=np.uint16) for p in parts]),
-        "late": column("late"),
-        "counter": column("counter"),
-        **{key: column(key) for key in ("z_radius_m", "tracked_radius_m", "time_in_doubt")},
-    }
-    arrays = [_array(values) for values in columns.values()]
-    arrays[0] = arrays[0].view(pa.timestamp("ns", "UTC"))
-    metadata = {"cirloc_history_format": str(FORMAT)}
-    return pa.Table.from_arrays(arrays, list(columns), metadata=metadata)
-
-
-def _array(values: NDArray[Any]) -> Any:
-    """`pyarrow.array` would import pandas, if it is there, and stall the server as it does."""
-    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
-    kind = pa.from_numpy_dtype(values.dtype)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
+    def _sweep(self) -> Iterator[bool]:
+        if (site := self.site) is None:
+            return
+        if self._retention is None or self._retention.site is not site:
+            self._retention, self._swept_s = Retention(site, self._folder, self._events), None
+        if self._swept_s is None or time.monotonic() > self._swept_s + self._retention.period_s:
+            self._swept_s = time.monotonic()
+            for _ in self._retention.sweep(time.time_ns()):
+                yield True
+                if self.site is not site:  # a wrong `keep_days` has been taken back
+                    return
