@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -130,6 +131,8 @@ class Server:
         while True:
             await asyncio.sleep(MONITOR_S)
             self._engine.tidy(time.monotonic_ns())
+            if self._history:
+                self._history.site = self._engine.current.manifest.site
             self._monitor.update(time.monotonic_ns())
             self.status = self._status()
             if saving and saving.done():
@@ -151,7 +154,8 @@ class Server:
     def _status(self) -> ServerStatus:
         unsent = {output.name: output.unsent for output in self.outputs}
         unsent["subscribers"] = self._subscribers.unsent
-        return self._monitor.status(len(self._subscribers.all), unsent, time.monotonic_ns())
+        status = self._monitor.status(len(self._subscribers.all), unsent, time.monotonic_ns())
+        return replace(status, history=self._history.status) if self._history else status
 
 
 def _to_utc_ns() -> int:
