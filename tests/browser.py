@@ -25,9 +25,10 @@ def visit(browser):
     """Opens a page, with the options of a browser context. It may not fail, or load from afar."""
     contexts, problems = [], []
 
-    def visit(url, **options):
+    def visit(url, script="", **options):
         contexts.append(context := browser.new_context(**options))
         context.set_default_timeout(PATIENCE_MS)
+        context.add_init_script(script)
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(error))
         own = (url, "data:", "blob:")

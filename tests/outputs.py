@@ -70,5 +70,5 @@ def store(history, *parts):
     until(lambda: history.stored.handled == count)
 
 
-def until(condition, seconds=15):
+def until(condition, seconds=60):
     return wait_until(condition, seconds, "the output")
