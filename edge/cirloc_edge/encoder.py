@@ -1,6 +1,7 @@
 """One receiver's half of the network: windows in, records out."""
 
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,30 +29,51 @@ class Encoder:
         self._prepare = manifest.preparation.preparer(manifest.site.radio)
         entry = manifest.encoders.get(receiver)
         self._run = Runner(bundle.file(entry.file), entry.file) if entry else None
-        self._radio = np.array(entry.radio if entry else (), np.float32)
-        if manifest.test.cir:
+        self._serve(receiver)
+
+    def for_receiver(self, receiver: str) -> Self:
+        """The encoder of another receiver with the same file. The two share their interpreters."""
+        other = copy(self)
+        other._serve(receiver)
+        return other
+
+    def _serve(self, receiver: str) -> None:
+        entry = self.manifest.encoders.get(receiver)
+        self.radio = np.array(entry.radio if entry else (), np.float32)
+        if self.manifest.test.cir:
             self._check(receiver)
 
-    def __call__(self, windows: Windows) -> tuple[Records, NDArray[np.bool_]]:
-        """A record for each window, and which of them are worth sending; see `Prepared.usable`."""
+    def __call__(
+        self, windows: Windows, radio: NDArray[np.float32] | None = None
+    ) -> tuple[Records, NDArray[np.bool_]]:
+        """A record for each window, and which of them are worth sending; see `Prepared.usable`.
+
+        `radio` [window, trait] is for windows of several receivers with the same file.
+        """
         count, step = len(windows), max(32, BLOCK_TAPS // windows.cir.shape[1] // 128 * 128)
         latents = np.empty((count, self.manifest.latents), self.manifest.latent_type)
         shift_taps, usable = np.empty(count, np.float32), np.empty(count, bool)
         for start in range(0, count, step):
             rows = slice(start, start + step)
-            prepared, latents[rows] = self.encode(windows.cir[rows])
+            own = None if radio is None else radio[rows]
+            prepared, latents[rows] = self.encode(windows.cir[rows], own)
             shift_taps[rows], usable[rows] = prepared.shift_taps, prepared.usable
         t_cir = self._base.counter(windows.window_start, np.where(usable, shift_taps, 0))
         return Records(windows.tag, t_cir, latents), usable
 
-    def encode(self, cir: Cir) -> tuple[Prepared, NDArray[Any]]:
+    def encode(
+        self, cir: Cir, radio: NDArray[np.float32] | None = None
+    ) -> tuple[Prepared, NDArray[Any]]:
         """Prepare [window, tap, 2] taps, and make their [window, latent] latents."""
         prepared = self._prepare(cir)
         if self._run is None:
             return prepared, np.empty((len(cir), 0))
         inputs = prepared.inputs
-        if len(self._radio):
-            inputs = inputs | {"radio": np.broadcast_to(self._radio, (len(cir), len(self._radio)))}
+        if len(self.radio):
+            shape = len(cir), len(self.radio)
+            inputs = inputs | {
+                "radio": np.broadcast_to(self.radio, shape) if radio is None else radio
+            }
         return prepared, self._run(**inputs)["latents"]
 
     def _check(self, receiver: str) -> None:
