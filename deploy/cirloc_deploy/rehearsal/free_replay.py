@@ -65,12 +65,12 @@ class FreeFpgas(Fpgas):
     _windows: dict[int, tuple[NDArray[np.float64], NDArray[np.int64]]] | None = None
 
     def _starts(self, take: Take) -> NDArray[np.int64]:
-        start, heard = take.measurements.window_start, take.measurements.heard
+        links = take.measurements
         self._windows = self._windows or {r: (np.zeros(1), np.zeros(1, int)) for r in self._targets}
         for receiver in self._targets:
-            if (rows := heard[:, receiver]).any():
-                self._windows[receiver] = take.due_s[rows], start[rows, receiver]
-        return start
+            if (own := links.receiver == receiver).any():
+                self._windows[receiver] = take.due_s[links.burst[own]], links.start[own]
+        return links.start
 
     def _watermark(self, receiver: int, until_s: float) -> int:
         assert self._windows

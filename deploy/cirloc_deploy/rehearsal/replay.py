@@ -1,10 +1,11 @@
 """Plays the FPGAs' part: sends a recording's windows to the agents, over UDP, in real time."""
 
 import itertools
+import math
 import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from cirloc_shared.address import Address
 from cirloc_shared.columns import Columns, Windows
 from cirloc_shared.datagram import ETHERNET_BYTES, Codec
-from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.recording import MOVED_M, Measurements, Recording
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import GATE_S, TimeBase, unwrap
 
@@ -22,6 +23,8 @@ LONGEST_PAUSE_S = 0.5
 PIPELINE_S = 1e-4
 """A window is sent so long after it starts, as it takes an FPGA a moment to finish it."""
 REFERENCE_HZ = 20.0  # for each reference tag
+TAKE_S = 2.0
+"""A take lasts about so long at most, so that few bursts of the reference tags wait with it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,7 @@ def schedule(
     They keep their recorded pace times `speed`, unless `rate_hz` sets an even one, and their
     recorded tags, unless they are dealt out to ids 1 to `tags`.
     """
-    labels, count, now_s = recording.labels, 0, 0.0
+    labels, count, now_s, references = recording.labels, 0, 0.0, _ReferenceTags(recording)
     gap_s = np.diff(labels.time_s[rows], prepend=labels.time_s[rows[0]])
     gap_s = np.where(gap_s > 0, np.minimum(gap_s, LONGEST_PAUSE_S), LEAST_GAP_S) / speed
     # Any closer, and two bursts of one tag would be taken for one.
@@ -58,28 +61,39 @@ def schedule(
             tag = (count + np.arange(len(part))) % tags + 1 if tags else labels.tag[part]
             take = Take(due_s, part, tag.astype(np.uint32), measurements)
             take = take[: due_s.searchsorted(seconds or np.inf)]
-            if len(take):
-                yield _with_references(take, recording, now_s)
+            cuts = np.flatnonzero(np.diff(take.due_s // TAKE_S, prepend=-1, append=-1))
+            for first, end in itertools.pairwise(cuts):
+                yield references.among(take[first:end], now_s)
+                now_s = take.due_s[end - 1]
             if len(take) < len(part):
                 return
-            count, now_s = count + len(part), due_s[-1]
+            count += len(part)
 
 
-def _with_references(take: Take, recording: Recording, start_s: float) -> Take:
-    tags, reference = recording.site.reference_tags, recording.reference
-    if reference is None or not tags:
-        return take
-    parts = [take]
-    for k, tag in enumerate(tags):
-        own = np.flatnonzero(np.linalg.norm(reference.position - tag.position, axis=1) < 0.05)
-        phase = k / len(tags)
-        turn = np.arange(*np.ceil(np.array([start_s, take.due_s[-1]]) * REFERENCE_HZ - phase))
-        if len(own):
-            sent = reference.measurements[own[turn.astype(np.int64) % len(own)]]
-            ids = np.full(len(turn), tag.id, np.uint32)
-            parts.append(Take((turn + phase) / REFERENCE_HZ, np.full(len(turn), -1), ids, sent))
-    merged = Take.concatenate(parts)
-    return merged[np.argsort(merged.due_s)]
+class _ReferenceTags:
+    """They send in turn, and each goes round and round its recorded bursts."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._reference, tags = recording.reference, recording.site.reference_tags
+        places = self._reference.position if self._reference else np.empty((0, 3))
+        own = [np.flatnonzero(np.linalg.norm(places - t.position, axis=1) < MOVED_M) for t in tags]
+        self._ids = np.array([tag.id for tag in tags], np.uint32)
+        self._count = np.array([len(rows) for rows in own], np.int64)
+        self._first = np.cumsum(self._count) - self._count
+        self._rows = np.concatenate([np.empty(0, np.int64), *own])
+
+    def among(self, take: Take, start_s: float) -> Take:
+        """`take`, with their bursts from `start_s` to its end."""
+        if self._reference is None or not len(self._rows):
+            return take
+        rate_hz = REFERENCE_HZ * len(self._ids)
+        turn = np.arange(math.ceil(start_s * rate_hz), math.ceil(take.due_s[-1] * rate_hz))
+        turn = turn[self._count[turn % len(self._ids)] > 0]
+        lap, tag = np.divmod(turn, len(self._ids))
+        sent = self._reference.measurements[self._rows[self._first[tag] + lap % self._count[tag]]]
+        own = Take(turn / rate_hz, np.full(len(turn), -1), self._ids[tag], sent)
+        merged = Take.concatenate([take, own])
+        return merged[np.argsort(merged.due_s)]
 
 
 class Fpgas:
@@ -111,7 +125,7 @@ class Fpgas:
             self._play(take)
             sent += int(np.count_nonzero(take.row >= 0))
         if take is not None:  # a last word from those that did not hear the last burst
-            self._send(take[:0], take.measurements.window_start[:0], take.due_s[-1] + PIPELINE_S)
+            self._send(take[:0], take.due_s[-1] + PIPELINE_S)
         return sent
 
     def counter(self, due_s: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -132,34 +146,38 @@ class Fpgas:
         return ticks + self._origin % 2**62
 
     def _starts(self, take: Take) -> NDArray[np.int64]:
-        """[burst, receiver] where the windows start, in ticks."""
-        start, heard = take.measurements.window_start, take.measurements.heard
-        anchor = start[np.arange(len(take)), heard.argmax(axis=1), None]
-        delay = unwrap(start - anchor, 0, min(self._radio.counter_bits, 62)) * heard
-        moved = self._ticks(take.due_s)[:, None] + delay - delay.min(axis=1, keepdims=True)
-        return np.asarray(moved)
+        """[link] where the windows start, in ticks."""
+        start, burst = take.measurements.start, take.measurements.burst
+        anchor = start[burst.searchsorted(burst)]
+        delay = unwrap(start - anchor, 0, min(self._radio.counter_bits, 62))
+        least = np.zeros(len(take), np.int64)
+        np.minimum.at(least, burst, delay)
+        return np.asarray((self._ticks(take.due_s) - least)[burst] + delay)
 
     def _watermark(self, receiver: int, until_s: float) -> int:
         return round(until_s * self._radio.tick_rate_hz) + self._origin % 2**62
 
     def _play(self, take: Take) -> None:
-        start, done, last_s = self._starts(take), 0, -np.inf
+        take = replace(take, measurements=replace(take.measurements, start=self._starts(take)))
+        done, last_s = 0, -np.inf
         while done < len(take):
             wake_s = np.clip(take.due_s[done], last_s + LEAST_GAP_S, last_s + self.heartbeat_s)
             time.sleep(max(0, wake_s + PIPELINE_S + self.started_s - time.monotonic()))
             last_s = time.monotonic() - self.started_s - PIPELINE_S
             end = min(int(take.due_s.searchsorted(last_s, "right")), done + 500)
             until_s = min(last_s + PIPELINE_S, take.due_s[min(end, len(take) - 1)])
-            self._send(take[done:end], start[done:end], until_s)
+            self._send(take[done:end], until_s)
             done = end
 
-    def _send(self, take: Take, start: NDArray[np.int64], until_s: float) -> None:
+    def _send(self, take: Take, until_s: float) -> None:
         mask = (1 << min(self._radio.counter_bits, 63)) - 1
-        start = start & mask
-        cir, heard = take.measurements.cir, take.measurements.heard
+        links = take.measurements
+        order = np.argsort(links.receiver, kind="stable")
+        heard = Windows(take.tag[links.burst], links.start & mask, links.windows)[order]
+        first = links.receiver[order].searchsorted(np.arange(links.receivers + 1))
         for receiver in self._targets:
-            rows, watermark = heard[:, receiver], self._watermark(receiver, until_s) & mask
-            windows = Windows(take.tag[rows], start[rows, receiver], cir[rows, receiver])
+            windows = heard[first[receiver] : first[receiver + 1]]
+            watermark = self._watermark(receiver, until_s) & mask
             datagrams = self._codec.pack(
                 windows, self._sequence[receiver], watermark, self._datagram_bytes
             )
