@@ -59,8 +59,7 @@ class Measurements:
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         count = self.link_count[rows]
-        moved_by = self._first_link[rows] - (np.cumsum(count) - count)
-        links = np.arange(count.sum()) + np.repeat(moved_by, count)
+        links = spans(self._first_link[rows], count)
         return type(self)(self.receivers, count, *(each[links] for each in self.link_columns()))
 
     def only(self, links: NDArray[np.bool_]) -> Self:
@@ -121,3 +120,9 @@ class Synchronised(Measurements):
         self, base: TimeBase, taps: NDArray[np.float32] | float = 0.0
     ) -> NDArray[np.int64]:
         return (base.counter(self.start, taps) + self.fine_ticks) & base.mask
+
+
+def spans(first: NDArray[np.int64], count: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`count[0]` numbers from `first[0]` on, then `count[1]` from `first[1]` on, and so on."""
+    moved_by = np.repeat(first - (np.cumsum(count) - count), count)
+    return np.asarray(np.arange(count.sum()) + moved_by)

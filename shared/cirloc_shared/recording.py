@@ -15,7 +15,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
 from cirloc_shared.measurements import Measurements as Measurements
 from cirloc_shared.schema import require
-from cirloc_shared.site import MAX_TAG_ID, Radio, Receiver, ReferenceTag, Site
+from cirloc_shared.site import MAX_TAG_ID, Radio, Receiver, ReferenceTag, Site, listed
 from cirloc_shared.stored_windows import MAX_BURSTS as MAX_BURSTS
 from cirloc_shared.stored_windows import DenseWindows, SparseWindows, checked_dataset
 
@@ -249,8 +249,7 @@ def _match(own: Site, site: Site) -> NDArray[np.int64] | None:
     indices = [by_name.get(name, -1) for name in own.names]
     if sum(index >= 0 for index in indices) < 3:
         raise CirlocError(
-            f"is from another site: its receivers are {', '.join(own.names)}, "
-            f"not {', '.join(site.names)}"
+            f"is from another site: its receivers are {listed(own.names)}, not {listed(site.names)}"
         )
     for receiver, index in zip(own.receivers, indices, strict=True):
         here, there = receiver.position, site.receivers[index].position

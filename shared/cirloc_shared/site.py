@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +24,7 @@ Point = tuple[float, float, float]
 """x, y and z in metres, z upwards."""
 
 MAX_RECEIVERS = 1024
+MOST_LISTED = 20
 MAX_TAPS = 4096
 MAX_TAG_ID = 2**32 - 1
 MIN_WRAP_S = 2.0
@@ -309,9 +310,7 @@ class Site:
 
     def index(self, receiver: str) -> int:
         if receiver not in self.names:
-            raise CirlocError(
-                f"unknown receiver {receiver!r}; the site has {', '.join(self.names)}"
-            )
+            raise CirlocError(f"unknown receiver {receiver!r}; the site has {listed(self.names)}")
         return self.names.index(receiver)
 
     def tag_id(self, text: str) -> int:
@@ -343,6 +342,12 @@ class TagHeights:
         """The z of each of the [burst] tags in metres, or NaN where it is not known."""
         place = self._ids.searchsorted(tag)
         return np.where(self._ids[place] == tag, self._heights_m[place], np.float32(np.nan))
+
+
+def listed(names: Sequence[str]) -> str:
+    """For a message, which a large site's receivers must not swamp."""
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more
 
 
 def _require_unique(key: str, attribute: str, values: Iterable[object]) -> None:

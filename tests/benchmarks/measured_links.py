@@ -24,7 +24,7 @@ def range_errors_m(path):
     bursts = chain.encode(measured)
     fixes = chain.fuse(bursts)
     links = CorrectedLinks.of(fixes[fixes.located], site.positions)
-    raw_m = arrivals_m(chain.manifest, bursts[fixes.located])
+    raw_m = arrivals_m(chain.manifest, bursts[fixes.located]).dense()
     distance_m = np.linalg.norm(truth[fixes.located, None] - links.anchors, axis=2)
     ranges_m = {
         "first path": np.take_along_axis(raw_m, links.receiver.astype(int), 1),

@@ -7,6 +7,7 @@ from cirloc_training.calibration import ranges_m
 from cirloc_training.evaluation.classical import inflection_taps, levenberg_marquardt
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
 from cirloc_training.evaluation.metrics import errors_m, score
+from cirloc_training.ranges import Ranges
 from cirloc_training.simulator import Scene
 
 RECEIVERS = Scene(receiver_count=7).site.positions
@@ -44,7 +45,7 @@ def test_levenberg_marquardt_recovers_exact_positions(height_m):
     position = np.random.default_rng(1).uniform([5, 5, 1.5], [35, 20, 1.5], (50, 3))
     range_m = measured(position, 0)
     range_m[::2, 0] = range_m[0, 2:] = np.nan
-    fixes = levenberg_marquardt(range_m, RECEIVERS, height_m)
+    fixes = levenberg_marquardt(Ranges.from_dense(range_m), RECEIVERS, height_m)
     assert fixes.refusal[0] == TOO_FEW
     assert np.allclose(fixes.position[1:], position[1:], atol=0.01)
 
@@ -52,7 +53,9 @@ def test_levenberg_marquardt_recovers_exact_positions(height_m):
 def test_levenberg_marquardt_keeps_the_best_reference_as_scipy_finds_it():
     range_m = measured(np.tile([17.0, 9.0, 1.5], (4, 1)), 1.0)
     for row, found in zip(
-        range_m, levenberg_marquardt(range_m, RECEIVERS, 1.5).position, strict=True
+        range_m,
+        levenberg_marquardt(Ranges.from_dense(range_m), RECEIVERS, 1.5).position,
+        strict=True,
     ):
 
         def tdoa(xy, reference, row=row):
@@ -69,10 +72,12 @@ def test_kalman_filter_follows_accelerating_tags_through_outliers_and_a_gap(heig
     position = np.column_stack([10 + 0.4 * time_s**2, 8 + 9 * tag, np.full(1200, 1.5)])
     position[800:, 1] += 4  # both reappear elsewhere
     range_m, time_s = measured(position, 0.5), time_s + 5 * (time_s >= 4)
-    single = score(levenberg_marquardt(range_m, RECEIVERS, height_m), position).mae_m
+    single = score(
+        levenberg_marquardt(Ranges.from_dense(range_m), RECEIVERS, height_m), position
+    ).mae_m
     range_m[5::7, 3] += 12
     range_m[100, 1:] = np.nan
-    fixes = kalman_filter(range_m, tag, time_s, RECEIVERS, height_m, 0.5)
+    fixes = kalman_filter(Ranges.from_dense(range_m), tag, time_s, RECEIVERS, height_m, 0.5)
     assert np.flatnonzero(~fixes.located).tolist() == [100]
     assert score(fixes, position).mae_m < single / 2.5
 

@@ -35,7 +35,9 @@ def run(*words):
 def test_direct_path_arrives_after_flight_time_and_cable_delay(radio):
     simulator = Simulator(Scene(radio=radio, obstacles=(), channel=Channel(snr_db=60)))
     position = np.random.default_rng(0).uniform([14, 8, 1], [15, 9, 2], (60, 3))
-    arrivals = arrivals_m(simulator.site, simulator.measure(position, np.arange(60.0), echo=0))
+    arrivals = arrivals_m(
+        simulator.site, simulator.measure(position, np.arange(60.0), echo=0)
+    ).dense()
     excess = (
         arrivals - ranges_m(position, simulator.site.positions) - simulator.delay_s * LIGHT_M_PER_S
     )

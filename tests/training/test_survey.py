@@ -13,6 +13,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
 from cirloc_shared.site import Radio, Receiver
 from cirloc_training.calibration import calibrate, ranges_m
+from cirloc_training.ranges import Ranges
 from cirloc_training.simulator import Scene, Simulator
 from cirloc_training.simulator.scene import site_toml
 from cirloc_training.survey.alignment import fit_clock
@@ -154,7 +155,7 @@ def test_an_hour_shows_the_drift_of_the_tracks_clock():
     range_m = ranges_m(walk(utc_s), SITE.positions)
     range_m += np.random.default_rng(0).normal(0, 0.1, range_m.shape)
     track = Track(track_s * (1 + 80e-6), walk(track_s), 0.2)
-    clock = fit_clock(Arrivals(utc_s, range_m, SITE.positions), track, 0.0, 0.2)
+    clock = fit_clock(Arrivals(utc_s, Ranges.from_dense(range_m), SITE.positions), track, 0.0, 0.2)
     assert np.abs(clock(utc_s) - utc_s * (1 + 80e-6)).max() < 0.02
 
 

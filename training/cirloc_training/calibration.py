@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.calibration import Calibration, nan_median, receiver_effects
+from cirloc_shared.calibration import Calibration, nan_median
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import MOVED_M, Measurements, Recording, Reference
 from cirloc_shared.site import Site
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
+from cirloc_training.ranges import Matrix, Ranges
 from cirloc_training.splits import Rows
 
-SURVEY_BURSTS = 4000
-"""More bursts than this do not make the offsets better."""
-
-Matrix = NDArray[np.float64]
+SURVEY_BURSTS, BURSTS_A_RECEIVER = 4000, 30
+"""More bursts than the larger of these do not make the offsets better."""
 
 
 def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = None) -> Calibration:
@@ -30,11 +29,15 @@ def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = Non
     references = [recording.reference for recording in recordings if recording.reference]
     places, at_places = _reference_arrivals(site, references)
     offset_m = np.full(len(site.names), np.nan)
+    excess = None
     if site.positions is not None and len(places):
-        offset_m = receiver_effects(at_places - ranges_m(places, site.positions))
+        excess = Ranges.from_dense(at_places - ranges_m(places, site.positions))
+        offset_m = excess.receiver_effects()
     by_reference = ~np.isnan(offset_m)
     if not by_reference.all():
         by_survey = _survey_offsets(recordings, rows)
+        if excess and excess.is_sparse:  # the reference tags may reach no receiver in common
+            offset_m = excess.receiver_effects(by_survey)
         # A receiver that hears no reference tag joins the others through the survey.
         level = np.nan_to_num(nan_median((offset_m - by_survey)[None], 1))
         offset_m = np.where(by_reference, offset_m, by_survey + level)
@@ -49,14 +52,13 @@ def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = Non
     return Calibration("survey" if offset_s else "none", offset_s, baselines)
 
 
-def arrivals_m(site: Site, measurements: Measurements) -> Matrix:
-    """Uncalibrated first paths, [burst, receiver] in metres from each burst's median, or NaN."""
-    base = TimeBase.of(site.radio)
+def arrivals_m(site: Site, measurements: Measurements) -> Ranges:
+    """The uncalibrated first paths. One that is alone in its burst is left out."""
     prepared = Preparation("timing").preparer(site.radio)(measurements.windows)
-    t_cir = measurements.counters(base, np.where(prepared.usable, prepared.shift_taps, 0))
-    heard, no_offset = measurements.dense(prepared.usable), np.zeros(len(site.receivers))
-    metres = base.relative_m(measurements.dense(t_cir), heard, no_offset).astype(np.float64)
-    return np.where(heard & (heard.sum(axis=1, keepdims=True) > 1), metres, np.nan)
+    usable, burst = prepared.usable, measurements.burst
+    kept = usable & (np.bincount(burst[usable], minlength=len(measurements))[burst] > 1)
+    base, no_offset = TimeBase.of(site.radio), np.zeros(len(site.receivers))
+    return Ranges.at_taps(measurements.only(kept), base, prepared.shift_taps[kept], no_offset)
 
 
 def ranges_m(places: NDArray[np.floating], receivers: Matrix) -> Matrix:
@@ -73,38 +75,41 @@ def _reference_arrivals(site: Site, references: Sequence[Reference]) -> tuple[Ma
     """The reference tags' [place, 3], and their typical arrivals [place, receiver] in metres."""
     if not references:
         return np.empty((0, 3)), np.empty((0, len(site.names)))
-    arrivals = np.concatenate([arrivals_m(site, each.measurements) for each in references])
+    arrivals = Ranges.concatenate([arrivals_m(site, each.measurements) for each in references])
     position = np.concatenate([each.position for each in references])
     places, counts = np.unique(position, axis=0, return_counts=True)
-    groups = np.split(arrivals[np.lexsort(position.T[::-1])], np.cumsum(counts)[:-1])
-    return places, np.array([receiver_effects(group) for group in groups])
+    groups = np.split(np.lexsort(position.T[::-1]), np.cumsum(counts)[:-1])
+    return places, np.array([arrivals[rows].receiver_effects() for rows in groups])
 
 
 def _survey_offsets(recordings: Sequence[Recording], rows: Sequence[Rows]) -> Matrix:
-    site = recordings[0].site
-    share = SURVEY_BURSTS / max(1, sum(map(len, rows)))
-    parts = [np.empty((0, len(site.names)))]
+    site, receivers = recordings[0].site, recordings[0].site.positions
+    most = max(SURVEY_BURSTS, BURSTS_A_RECEIVER * len(site.receivers))
+    share = most / max(1, sum(map(len, rows)))
+    parts = [Ranges.from_dense(np.empty((0, len(site.receivers))))]
     for recording, own in zip(recordings, rows, strict=True):
-        if site.positions is not None and recording.labels.position is None:
+        if receivers is not None and recording.labels.position is None:
             continue
         sample = own[np.random.default_rng(0).random(len(own)) < share]
         for chunk, measurements in recording.chunks(sample):
-            parts.append(arrivals_m(site, measurements))
-            if site.positions is not None:
-                parts[-1] -= ranges_m(recording.truth()[chunk], site.positions)
-    excess = np.concatenate(parts)
-    return receiver_effects(excess) if site.positions is None else _earliest(excess)
+            part = arrivals_m(site, measurements)
+            if receivers is not None:
+                part = part.less(part.distances_m(recording.truth()[chunk], receivers))
+            parts.append(part)
+    excess = Ranges.concatenate(parts)
+    return excess.receiver_effects() if receivers is None else _earliest(excess)
 
 
-def _earliest(excess: Matrix) -> Matrix:
+def _earliest(excess: Ranges) -> Matrix:
     """The [receiver] term of `excess = burst's term + receiver's term + a delay that is >= 0`.
 
     Blocked paths are always late, so both terms are taken near the early end of their values.
     """
-    effect = receiver_effects(excess)
-    if len(excess):
+    effect, excess_m = excess.receiver_effects(), excess.range_m
+    if excess.heard.any():
         for _ in range(10):
-            effect = _quantile((excess - _quantile(excess - effect, 0.3)[:, None]).T, 0.1)
+            sent_m = _quantile(excess_m - effect[excess.receiver], 0.3)
+            effect = _quantile(excess.by_receiver(excess_m - sent_m[:, None]), 0.1)
     centred: Matrix = effect - nan_median(effect[None], 1)
     return centred
 

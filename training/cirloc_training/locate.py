@@ -31,7 +31,17 @@ class Chain:
     def __init__(self, bundle: Bundle) -> None:
         self.manifest = bundle.manifest
         self.fuse = Fuser(bundle)
-        self.encoders = [Encoder(bundle, name) for name in self.manifest.site.names]
+        self.encoders: list[Encoder] = []
+        first_with, first = dict[str | None, int](), []
+        for receiver, name in enumerate(self.manifest.site.names):
+            entry = self.manifest.encoders.get(name)
+            first.append(first_with.setdefault(entry.file if entry else None, receiver))
+            is_new = first[-1] == receiver
+            own = Encoder(bundle, name) if is_new else self.encoders[first[-1]].for_receiver(name)
+            self.encoders.append(own)
+        # The windows of all receivers with one file go through the first one's encoder together.
+        self._first = np.array(first)
+        self._radios = np.array([encoder.radio for encoder in self.encoders])
 
     def __call__(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Fixes:
         """Give each burst's `tag` (0 by default), since the site may know its height."""
@@ -40,12 +50,14 @@ class Chain:
     def encode(self, measurements: Measurements, tag: NDArray[np.uint32] | None = None) -> Bursts:
         """What the join would make of the agents' records."""
         tag = np.zeros(len(measurements), np.uint32) if tag is None else tag
-        links = []
-        for receiver, encoder in enumerate(self.encoders):
-            own = np.flatnonzero(measurements.receiver == receiver)
+        links, first = [], self._first[measurements.receiver]
+        for index in np.unique(self._first):
+            own = np.flatnonzero(first == index)
             burst = measurements.burst[own]
             windows = Windows(tag[burst], measurements.start[own], measurements.windows[own])
-            records, usable = encoder(windows)
+            records, usable = self.encoders[index](
+                windows, self._radios[measurements.receiver[own]]
+            )
             own, records = own[usable], records[usable]
             t_cir = records.t_cir
             if isinstance(measurements, Synchronised):

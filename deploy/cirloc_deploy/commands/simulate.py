@@ -8,6 +8,7 @@ import click
 from cirloc_shared.console import EXISTING, NEW, Command, force_option
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
+from cirloc_shared.site import MAX_RECEIVERS
 
 
 @click.command(cls=Command)
@@ -20,6 +21,12 @@ from cirloc_shared.files import atomic, check_output
     type=click.IntRange(0),
     metavar="SEED",
     help="A random plant, in place of HALL.",
+)
+@click.option(
+    "--grid",
+    type=click.IntRange(4, MAX_RECEIVERS),
+    metavar="RECEIVERS",
+    help="A plant with so many under its ceiling, in place of HALL.",
 )
 @click.option("--survey", is_flag=True, help="One tag on a trolley, on lines 2 m apart.")
 @click.option("--rearranged", is_flag=True, help="After some of the obstacles have moved.")
@@ -45,6 +52,7 @@ def command(
     site_out: Path | None,
     plant: bool,
     random_site: int | None,
+    grid: int | None,
     survey: bool,
     rearranged: bool,
     unlabelled: bool,
@@ -63,10 +71,12 @@ def command(
     from cirloc_training import simulator
     from cirloc_training.simulator.scene import site_toml
 
-    if bool(hall) + plant + (random_site is not None) > 1:
-        raise CirlocError("give only one of HALL, --plant and --random-site")
+    if bool(hall) + plant + (random_site is not None) + bool(grid) > 1:
+        raise CirlocError("give only one of HALL, --plant, --random-site and --grid")
     if hall:
         scene = simulator.read_scene(hall)
+    elif grid:
+        scene = simulator.grid_plant(grid)
     elif random_site is not None:
         radio = simulator.random_plant(random_site).radio
         # Its trigger must fit the window that is asked for.

@@ -10,6 +10,7 @@ from cirloc_shared.geometry import gauss_newton, residuals
 from cirloc_shared.recording import Measurements
 from cirloc_shared.site import Radio
 from cirloc_shared.timebase import TimeBase
+from cirloc_training.ranges import Matrix, Ranges
 
 THRESHOLD = 0.3
 """Of the peak: the edge that crosses it first is the first path's, and side lobes stay below."""
@@ -22,8 +23,6 @@ _REACH = 10
 _FINE = np.arange(-40, 25) / 16  # taps from the first one over the threshold
 _LAG = _FINE - np.arange(-_REACH, _REACH + 1)[:, None]
 _INTERPOLATE = (np.sinc(_LAG) * np.cos(np.pi * _LAG / (2 * _REACH + 6)) ** 2).astype(np.complex64)
-
-Matrix = NDArray[np.float64]
 
 
 def inflection_taps(cir: Cir) -> NDArray[np.float32]:
@@ -40,28 +39,27 @@ def inflection_taps(cir: Cir) -> NDArray[np.float32]:
     return np.asarray(first + (_FINE[steepest] + _FINE[steepest + 1]) / 2, np.float32)
 
 
-def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matrix) -> Matrix:
-    """Calibrated [burst, receiver] arrivals in metres, less each burst's median; NaN if unheard."""
-    base, links = (
-        TimeBase.of(radio),
-        measurements.only(np.asarray(measurements.windows.any((1, 2)))),
-    )
-    t_cir, heard = links.counters(base, inflection_taps(links.windows)), links.heard
-    metres = base.relative_m(links.dense(t_cir), heard, offset_s)
-    return np.where(heard, metres, np.nan).astype(np.float64)
+def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matrix) -> Ranges:
+    """The calibrated arrivals of the windows that hold anything."""
+    links = measurements.only(np.asarray(measurements.windows.any(axis=(1, 2))))
+    return Ranges.at_taps(links, TimeBase.of(radio), inflection_taps(links.windows), offset_s)
 
 
-def levenberg_marquardt(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Fixes:
+def levenberg_marquardt(ranges: Ranges, receivers: Matrix, height_m: float | None) -> Fixes:
     """Fit the TDoAs against each receiver in turn, and keep the fit with the least error.
 
-    `range_m` is [burst, receiver], NaN where unheard. z is estimated if `height_m` is None. As in
-    the paper, nothing weighs an outlier down or bounds the result.
+    z is estimated if `height_m` is None. As in the paper, nothing weighs an outlier down or bounds
+    the result.
     """
-    step = max(1, BLOCK_RANGES // len(receivers) ** 2)
-    blocks = (range_m[start : start + step] for start in range(0, len(range_m), step))
-    position = np.concatenate([_best_fit(block, receivers, height_m) for block in blocks])
+    middle = np.tile(receivers.mean(axis=0), (len(ranges), 1))
+    position = ranges.middles(receivers) if ranges.is_sparse else middle
+    # Tags are below their receivers; from the receivers' own plane, z would have no slope.
+    position[:, 2] = receivers[:, 2].min() - 1 if height_m is None else height_m
+    step, dims = max(1, BLOCK_RANGES // ranges.slots**2), 3 if height_m is None else 2
+    for rows in (slice(start, start + step) for start in range(0, len(ranges), step)):
+        position[rows] = _best_fit(ranges[rows], receivers, position[rows], dims)
     refusal = np.where(np.isfinite(position).all(axis=1), LOCATED, HOPELESS_GEOMETRY)
-    refusal[np.isfinite(range_m).sum(axis=1) < 3 + (height_m is None)] = TOO_FEW
+    refusal[ranges.heard.sum(axis=1) <= dims] = TOO_FEW
     position[refusal != LOCATED] = np.nan
     no_radius = np.full(len(position), np.nan, np.float32)
     z_radius_m = unbounded_z(height_m, len(position))
@@ -70,22 +68,22 @@ def levenberg_marquardt(range_m: Matrix, receivers: Matrix, height_m: float | No
     )
 
 
-def _best_fit(range_m: Matrix, receivers: Matrix, height_m: float | None) -> Matrix:
-    (bursts, count), heard = range_m.shape, np.isfinite(range_m)
-    ranges, present = np.nan_to_num(range_m).repeat(count, axis=0), heard.repeat(count, axis=0)
+def _best_fit(block: Ranges, receivers: Matrix, start: Matrix, dims: int) -> Matrix:
+    (bursts, count), heard = block.range_m.shape, block.heard
+    anchors, position = receivers[block.receiver].repeat(count, axis=0), start.repeat(count, axis=0)
+    ranges, present = (
+        np.nan_to_num(block.range_m).repeat(count, axis=0),
+        heard.repeat(count, axis=0),
+    )
     weight = present * np.tile(1 + REFERENCE_WEIGHT * np.eye(count), (bursts, 1))
-    position = np.tile(receivers.mean(axis=0), (len(ranges), 1))
-    # Tags are below their receivers; from the receivers' own plane, z would have no slope.
-    position[:, 2] = receivers[:, 2].min() - 1 if height_m is None else height_m
 
     def cost(at: Matrix) -> Matrix:
-        total: Matrix = np.sum(residuals(np, at, receivers, ranges, weight) ** 2 * present, axis=1)
+        total: Matrix = np.sum(residuals(np, at, anchors, ranges, weight) ** 2 * present, axis=1)
         return total
 
     least, damping = cost(position), np.full((len(ranges), 1), 0.1)
     for _ in range(ITERATIONS):
-        dims = 3 if height_m is None else 2
-        trial, _ = gauss_newton(np, position, receivers, ranges, weight, dims, damping)
+        trial, _ = gauss_newton(np, position, anchors, ranges, weight, dims, damping)
         error = cost(trial)
         better = (error < least)[:, None]
         position, least = np.where(better, trial, position), np.fmin(error, least)

@@ -9,7 +9,8 @@ from cirloc_central.locating.fusion import unbounded_z
 from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import LOCATED, TOO_FEW, Fixes
 from cirloc_shared.geometry import centred, linearize, split
-from cirloc_training.evaluation.classical import Matrix, levenberg_marquardt
+from cirloc_training.evaluation.classical import levenberg_marquardt
+from cirloc_training.ranges import Matrix, Ranges
 
 GAP_S = 1.0
 """A filter starts afresh after a tag has been silent for this long."""
@@ -49,7 +50,7 @@ def median_filter(fixes: Fixes, tag: NDArray[np.uint32], time_s: Matrix, width: 
 
 
 def kalman_filter(
-    range_m: Matrix,
+    ranges: Ranges,
     tag: NDArray[np.uint32],
     time_s: Matrix,
     receivers: Matrix,
@@ -58,12 +59,12 @@ def kalman_filter(
 ) -> Fixes:
     """An extended Kalman filter with constant acceleration, on ToAs with an unknown common offset.
 
-    `range_m` is [burst, receiver], NaN where unheard, and `sigma_m` its noise. Each run starts from
-    Levenberg-Marquardt's fix, and all runs advance together.
+    `sigma_m` is the noise of the ranges. Each run starts from Levenberg-Marquardt's fix, and all
+    runs advance together.
     """
     dims = 3 if height_m is None else 2
-    usable = np.isfinite(range_m).sum(axis=1) > dims
-    position = np.full((len(range_m), 3), np.nan, np.float32)
+    usable = ranges.heard.sum(axis=1) > dims
+    position = np.full((len(ranges), 3), np.nan, np.float32)
     fixes = Fixes.without_links(
         position,
         position[:, 0].copy(),
@@ -75,7 +76,7 @@ def kalman_filter(
     runs = Runs.of(tag, time_s, usable)
     longest = np.argsort(runs.start - runs.stop)
     start, length = runs.start[longest], (runs.stop - runs.start)[longest]
-    fixed = levenberg_marquardt(range_m[runs.order[start]], receivers, height_m).position
+    fixed = levenberg_marquardt(ranges[runs.order[start]], receivers, height_m).position
     place = np.nan_to_num(fixed).astype(np.float64)
     place[:, :2] = place[:, :2].clip(receivers.min(axis=0)[:2], receivers.max(axis=0)[:2])
     state = np.pad(place[:, :dims], [(0, 0), (0, 2 * dims)])[..., None]
@@ -89,7 +90,7 @@ def kalman_filter(
             motion @ covariance[:live] @ _turned(motion) + noise,
         )
         place = np.column_stack([state[:, :dims, 0], place[:live, dims:]])
-        normal, pull = _evidence(range_m[rows], place, receivers, dims, sigma_m)
+        normal, pull = _evidence(ranges[rows], place, receivers, dims, sigma_m)
         # The update in information form, which needs a matrix of dims x dims only.
         cross = covariance[:, :, :dims]
         gain = cross @ np.linalg.inv(np.eye(dims) + normal @ cross[:, :dims])
@@ -113,14 +114,14 @@ def _constant_acceleration(dt_s: Matrix, dims: int) -> tuple[Matrix, Matrix]:
 
 
 def _evidence(
-    range_m: Matrix, place: Matrix, receivers: Matrix, dims: int, sigma_m: float
+    ranges: Ranges, place: Matrix, receivers: Matrix, dims: int, sigma_m: float
 ) -> tuple[Matrix, Matrix]:
     """H'WH and H'W innovation, with the common offset eliminated.
 
     Huber's weights stand in for a gate, behind which a filter locks on to blocked paths.
     """
-    distance, slopes = linearize(np, *split(place, receivers), dims)
-    innovation = range_m - distance
+    distance, slopes = linearize(np, *split(place, receivers[ranges.receiver]), dims)
+    innovation = ranges.range_m - distance
     innovation -= nan_median(innovation, 1)[:, None]
     weight = np.nan_to_num(1 / (sigma_m * np.maximum(np.abs(innovation), sigma_m)))
     jacobian = np.stack([centred(np, slope, weight) for slope in slopes], axis=1)

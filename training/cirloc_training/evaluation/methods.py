@@ -15,11 +15,12 @@ from cirloc_shared.site import Site
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import calibrate
 from cirloc_training.card import CARD, is_model
-from cirloc_training.evaluation.classical import Matrix, inflection_ranges_m, levenberg_marquardt
+from cirloc_training.evaluation.classical import inflection_ranges_m, levenberg_marquardt
 from cirloc_training.evaluation.filters import kalman_filter, median_filter
 from cirloc_training.labelled import known_height_m
 from cirloc_training.locate import Chain
 from cirloc_training.model import Model
+from cirloc_training.ranges import Matrix, Ranges
 from cirloc_training.splits import Rows, trained_on
 
 DISCARD_M = 10.0
@@ -94,10 +95,10 @@ def baseline(name: str, recording: Recording, scored: Rows) -> Method:
     )
 
     def locate(chunks: Chunks, tag: Tags, time_s: Matrix) -> Fixes:
-        range_m = np.concatenate([inflection_ranges_m(c, site.radio, offset_s) for c in chunks])
+        ranges = Ranges.concatenate([inflection_ranges_m(c, site.radio, offset_s) for c in chunks])
         if name == "ekf":
-            return kalman_filter(range_m, tag, time_s, receivers, height_m, sigma_m)
-        return levenberg_marquardt(range_m, receivers, height_m)
+            return kalman_filter(ranges, tag, time_s, receivers, height_m, sigma_m)
+        return levenberg_marquardt(ranges, receivers, height_m)
 
     if name == "ekf":
         return Method("EKF", site, height_m, used, locate, filtered=True)

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from cirloc_shared.columns import Cir, Columns
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.measurements import spans
 from cirloc_shared.recording import (
-    CHUNK_TAPS,
     MAX_REFERENCE_TAPS,
     Labels,
     Measurements,
     Reference,
+    chunk_bursts,
     write_recording,
 )
 from cirloc_shared.site import Site
@@ -48,35 +49,35 @@ def write_links(
 
     `taps` reads [link, tap, 2] for a slice of `links`. Reference tags' bursts are set apart.
     """
-    table = _group(source, links, site)
-    first = table.max(axis=1)
+    by_burst, count = _group(source, links, site)
+    begin = np.cumsum(count) - count
+    first = np.maximum.reduceat(by_burst, begin)
     free = site.radio.clocks == "free"
     if not free:
-        _check_clock(source, links, table, site)
+        _check_clock(source, links, by_burst, np.repeat(first, count), site)
     order = np.argsort(links.time_s[first], kind="stable")
-    table, first = table[order], first[order]
+    begin, count, first = begin[order], count[order], first[order]
     places = {tag.id: tag.position for tag in site.reference_tags}
     fixed = np.isin(links.tag[first], list(places))
-    burst_taps = len(site.names) * site.radio.taps
-    step = max(1, CHUNK_TAPS // burst_taps)
+    step = chunk_bursts(site, count.mean())
 
-    def measurements(part: Indices) -> Measurements:
-        heard = part >= 0
-        receiver, link = np.nonzero(heard)[1].astype(np.int16), part[heard]
-        columns = receiver, links.window_start[link], _gather(taps, link)
-        return Measurements(len(site.receivers), heard.sum(axis=1), *columns)
+    def measurements(bursts: Indices) -> Measurements:
+        link = by_burst[spans(begin[bursts], count[bursts])]
+        columns = links.receiver[link].astype(np.int16), links.window_start[link]
+        return Measurements(len(site.receivers), count[bursts], *columns, _gather(taps, link))
 
     if free and not fixed.any():
         raise CirlocError(f"{source} holds no burst of a reference tag, which free clocks need")
     sample = np.random.default_rng(0).permutation(np.flatnonzero(fixed))
-    sample = np.sort(sample if free else sample[: max(1, MAX_REFERENCE_TAPS // 2 // burst_taps)])
+    most = max(1, MAX_REFERENCE_TAPS // 2 // (count.max() * site.radio.taps))
+    sample = np.sort(sample if free else sample[:most])
 
     def reference() -> Iterator[Reference]:
         for start in range(0, len(sample), step):
             own = links[first[part := sample[start : start + step]]]
             position = np.array([places[tag] for tag in own.tag.tolist()])
             time_s = own.time_s - links.time_s[first[0]]
-            yield Reference(measurements(table[part]), position, own.tag.astype(np.uint32), time_s)
+            yield Reference(measurements(part), position, own.tag.astype(np.uint32), time_s)
 
     # The reference tags alone are enough for a survey-free bundle.
     kept = np.flatnonzero(~fixed | fixed.all())
@@ -92,13 +93,13 @@ def write_links(
                 own.position if labelled else None,
                 own.segment[:, 0] if own.segment.shape[1] else None,
             )
-            yield measurements(table[part]), labels
+            yield measurements(part), labels
 
     return write_recording(out, site, chunks(), reference(), force)
 
 
-def _group(source: Path, links: Links, site: Site) -> Indices:
-    """[burst, receiver]: the index of each link, or -1.
+def _group(source: Path, links: Links, site: Site) -> tuple[Indices, Indices]:
+    """The indices of the links, by burst and then by receiver, and how many each burst has.
 
     A burst is the links with one tag and burst id. If ids come round again, as a counter's do,
     it is a run of them among the tag's rows.
@@ -112,30 +113,30 @@ def _group(source: Path, links: Links, site: Site) -> Indices:
                 f"{source}: its {len(links):,} rows form {burst[-1] + 1:,} bursts, too few rows "
                 "for each; a burst's rows must share its id, and be adjacent if ids repeat"
             )
-        table = np.full((burst[-1] + 1, len(site.names)), -1)
-        table[burst, links.receiver[order]] = order
-        twice = order[table[burst, links.receiver[order]] != order]
+        key = burst * len(site.receivers) + links.receiver[order]
+        within = np.argsort(key, kind="stable")
+        twice = order[within[:-1][np.diff(key[within]) == 0]]
         if not len(twice):
-            return table
+            return order[within], np.bincount(burst)
     raise CirlocError(
         f"{source}, row {links.row[twice[0]]}: burst {links.burst[twice[0]]} has receiver "
         f"{site.names[links.receiver[twice[0]]]!r} more than once"
     )
 
 
-def _check_clock(source: Path, links: Links, table: Indices, site: Site) -> None:
-    start, first = links.window_start, table.max(axis=1)
-    for column in table.T:
-        ticks = unwrap(start[column] - start[first], 0, min(site.radio.counter_bits, 62))
-        apart_s = np.abs(ticks) * (column >= 0) / site.radio.tick_rate_hz
-        if (apart_s > GATE_S).any():
-            burst = np.argmax(apart_s > GATE_S)
-            raise CirlocError(
-                f"{source}, rows {links.row[column[burst]]} and {links.row[first[burst]]}: windows "
-                f"of one burst start {apart_s[burst]:.3g} s apart, over {GATE_S:g} s; check the "
-                "unit of the times, and that the receivers share a clock; if they do not, the site "
-                'file must say clocks = "free"'
-            )
+def _check_clock(source: Path, links: Links, one: Indices, other: Indices, site: Site) -> None:
+    """`one` and `other` are pairs of links of the same burst."""
+    start = links.window_start
+    ticks = unwrap(start[one] - start[other], 0, min(site.radio.counter_bits, 62))
+    apart = np.abs(ticks) > GATE_S * site.radio.tick_rate_hz
+    if apart.any():
+        pair = apart.argmax()
+        raise CirlocError(
+            f"{source}, rows {links.row[one[pair]]} and {links.row[other[pair]]}: windows of one "
+            f"burst start {abs(ticks[pair]) / site.radio.tick_rate_hz:.3g} s apart, over "
+            f"{GATE_S:g} s; check the unit of the times, and that the receivers share a clock; "
+            'if they do not, the site file must say clocks = "free"'
+        )
 
 
 def _gather(taps: Callable[[slice], Cir], indices: Indices) -> NDArray[Any]:

@@ -96,7 +96,7 @@ def _check_addresses(frames: Frames, site: Site) -> None:
 def _times(frames: Frames, file: Indices, content: Indices) -> Seconds:
     """[frame], on one axis for all logs; NaN where that is not known."""
     found = list(_runs(frames, file))
-    if len(found) > MAX_RUNS:
+    if len(found) > MAX_RUNS + file.max() + 1:
         raise CirlocError(f"the boards' clocks start anew over {MAX_RUNS} times in these logs")
     runs = [Run(own_s, content[rows], frames.windows.tag[rows]) for rows, own_s in found]
     time_s = np.full(len(frames), np.nan)

@@ -16,9 +16,11 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import Reference
+from cirloc_shared.site import listed
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
-from cirloc_training.calibration import Matrix, calibrate, ranges_m
+from cirloc_training.calibration import calibrate, ranges_m
 from cirloc_training.free_clocks import open_recording
+from cirloc_training.ranges import Matrix
 
 MAX_RESIDUAL_M = 1.0
 """Reference tags that disagree by more cannot all be right about a receiver's offset."""
@@ -45,7 +47,7 @@ def survey_free(
         calibration = calibrate([recording], [np.arange(0)])
     if deaf := [name for name in site.names if name not in calibration.offset_s]:
         raise CirlocError(
-            f"{source}: no reference tag is heard by receiver {', '.join(deaf)}, so its timing "
+            f"{source}: no reference tag is heard by receiver {listed(deaf)}, so its timing "
             "offset is unknown; add a reference tag in its sight"
         )
     middle = receivers.mean(axis=0, keepdims=True)

@@ -14,7 +14,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.litert import Runner, output_scale
 from cirloc_shared.recording import Measurements
-from cirloc_shared.site import Site
+from cirloc_shared.site import Site, listed
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.labelled import require_near_origin
 from cirloc_training.links import shipped
@@ -78,7 +78,7 @@ def first_day(
     )
     if deaf := [name for name in site.names if name not in manifest.calibration.offset_s]:
         raise CirlocError(
-            f"{source}: no tag is heard by receiver {', '.join(deaf)}, so its timing offset is "
+            f"{source}: no tag is heard by receiver {listed(deaf)}, so its timing offset is "
             "unknown; record a tag near it, or take it out of the site file"
         )
     bundle = with_test_vectors(Bundle(manifest, bundle.files), traffic)

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from cirloc_central.locating.link_head import LinkHead
 from cirloc_shared.bundle import Manifest
-from cirloc_shared.calibration import nan_median, receiver_effects
+from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import Bursts
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
-from cirloc_training.calibration import ranges_m
 from cirloc_training.links.fits import CorrectedLinks, Floats, place_shares
+from cirloc_training.ranges import Matrix, Ranges
 
 CELL_M = 2.0
 """A tag that has moved so far meets other echoes, and counts as a new witness."""
@@ -51,12 +51,10 @@ class Offsets:
     doubt_m: Floats  # [receiver], the standard error
 
 
-def arrivals_m(manifest: Manifest, bursts: Bursts) -> Floats:
-    """[burst, receiver] uncalibrated arrivals, from each burst's median; NaN where not heard."""
-    count = len(manifest.site.receivers)
-    dense = bursts.dense(count)
-    metres = TimeBase.of(manifest.site.radio).relative_m(dense.t_cir, dense.heard, np.zeros(count))
-    return np.where(dense.heard, metres, np.nan).astype(np.float64)
+def arrivals_m(manifest: Manifest, bursts: Bursts) -> Ranges:
+    """Uncalibrated, from each burst's median."""
+    site = manifest.site
+    return Ranges.of(bursts, TimeBase.of(site.radio), np.zeros(len(site.receivers)))
 
 
 def fit_offsets(
@@ -98,17 +96,21 @@ def _connected(adjacent: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 def _first_guess(manifest: Manifest, groups: Sequence[Witnesses], earlier_m: Floats) -> Floats:
     """From known places where a receiver heard any, and else as if tags were amid the receivers."""
-    receivers, guess_m = manifest.site.positions, earlier_m
+    receivers, guess_m = manifest.site.positions, np.full(len(earlier_m), np.nan)
     assert receivers is not None
-    for group in sorted(groups, key=lambda group: group.position is None):
-        arrival_m, position = arrivals_m(manifest, group.bursts), group.position
-        if position is None:
-            heard = ~np.isnan(arrival_m)
-            position = heard @ receivers / heard.sum(axis=1, keepdims=True)
-        own_m = receiver_effects(arrival_m - ranges_m(position, receivers))
-        level_m = np.nan_to_num(nan_median((guess_m - own_m)[None], 1))
-        guess_m = np.where(np.isnan(guess_m), own_m + level_m, guess_m)
-    return guess_m
+    # The best group comes last. Those before it tie together what it leaves apart.
+    for group in sorted(groups, key=lambda group: group.position is None)[::-1]:
+        arrivals = arrivals_m(manifest, group.bursts)
+        position = arrivals.middles(receivers) if group.position is None else group.position
+        excess = arrivals.less(arrivals.distances_m(position, receivers))
+        guess_m = _filled(excess.receiver_effects(guess_m if excess.is_sparse else None), guess_m)
+    return _filled(earlier_m, guess_m)
+
+
+def _filled(known_m: Floats, rough_m: Floats) -> Matrix:
+    """[receiver] `known_m`, and where that is NaN, `rough_m` at the same level."""
+    level_m = np.nan_to_num(nan_median((known_m - rough_m)[None], 1))
+    return np.where(np.isnan(known_m), rough_m + level_m, known_m)
 
 
 class _Equations:

@@ -101,7 +101,7 @@ def _reference_arrivals(manifest: Manifest, reference: Witnesses) -> Floats:
         assert reference.position is not None
         near = np.linalg.norm(reference.position - tag.position, axis=1) <= MOVED_M
         if near.any():
-            row[:] = receiver_effects(arrivals_m(manifest, reference.bursts[near]))
+            row[:] = arrivals_m(manifest, reference.bursts[near]).receiver_effects()
     return at_tags_m
 
 

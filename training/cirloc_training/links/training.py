@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cirloc_central.locating.link_head import slot_count
 from cirloc_central.locating.link_map import draw_link_map
 from cirloc_shared.bundle import Manifest, sha256
 from cirloc_shared.calibration import Calibration
@@ -246,7 +247,7 @@ def _write_sample(
 ) -> None:
     """Bursts for `split-model` to check its work on. With no survey, the model labels them."""
     site = model.card.manifest.site
-    most = max(LEAST_SAMPLE, SAMPLE_TAPS // (len(site.names) * site.radio.taps))
+    most = max(LEAST_SAMPLE, SAMPLE_TAPS // (slot_count(model.manifest) * site.radio.taps))
     surveyed = any(len(rows) for rows in choice.survey)
     chunks = []
     for bursts, labels in labelled_chunks(

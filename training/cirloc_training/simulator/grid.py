@@ -24,11 +24,11 @@ MACHINE_M = ((1.5, 1.5, 1.5), (3.0, 4.0, 3.0))
 """The least and the most of each side."""
 
 
-def grid_plant(receivers: int, bursts: int = 7200, tags: int | None = None) -> Scene:
+def grid_plant(receivers: int, bursts: int | None = None, tags: int | None = None) -> Scene:
     """A square hall with the radios, the echoes and the kinds of tags of `default_plant`.
 
-    By default there is a roaming tag for each receiver. There is a rack or a machine for each too,
-    up to the simulator's limit, so that the largest plants are emptier.
+    By default a tag for each receiver roams for ten seconds. There is a rack or a machine for each
+    too, up to the simulator's limit, so that the largest plants are emptier.
     """
     usual, random = default_plant(), np.random.default_rng([receivers, *b"grid"])
     side_m = SPACING_M * math.sqrt(receivers)
@@ -53,7 +53,7 @@ def grid_plant(receivers: int, bursts: int = 7200, tags: int | None = None) -> S
         ),
         obstacles=obstacles,
         channel=replace(usual.channel, range_m=range_m, scatter_points=None),
-        track=replace(usual.track, bursts=bursts, tags=tags or receivers),
+        track=replace(usual.track, bursts=bursts or 100 * receivers, tags=tags or receivers),
     )
 
 

@@ -52,7 +52,7 @@ def rough_offset(arrivals: Arrivals, track: Track, near_s: float | None) -> tupl
     most -= np.searchsorted(sample.time_s, track.time_s[0] - offsets_s)
     score, best = np.zeros(len(offsets_s)), 0.0
     for i in np.argsort(-most):  # the widest overlaps first; a narrow one cannot beat them
-        if most[i] * sample.range_m.shape[1] <= 0.9 * best:
+        if most[i] * sample.ranges.slots <= 0.9 * best:
             break
         score[i] = sample.agreement(track.at(sample.time_s + offsets_s[i]), 1.0).sum()
         best = max(best, score[i])

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cirloc_shared.calibration import nan_median
 from cirloc_shared.geometry import gauss_newton
-from cirloc_training.calibration import ranges_m
+from cirloc_training.ranges import Ranges
 from cirloc_training.survey.track import Floats
 
 
@@ -16,24 +16,28 @@ class Arrivals:
     """A sample of the survey tag's bursts, in the order of time."""
 
     time_s: Floats  # [burst], UTC
-    range_m: Floats  # [burst, receiver], first paths less an offset per burst; NaN where unheard
+    ranges: Ranges  # of the first paths
     receivers: Floats | None  # [receiver, 3]
 
     def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Arrivals":
-        return replace(self, time_s=self.time_s[rows], range_m=self.range_m[rows])
+        return replace(self, time_s=self.time_s[rows], ranges=self.ranges[rows])
 
     def thinned(self, most: int) -> "Arrivals":
         return self[:: len(self.time_s) // most + 1]
 
     def residuals(self, position: Floats) -> Floats:
         """What [burst, 3] positions leave unexplained, with each receiver's delay left free."""
+        ranges = self.ranges
         if self.receivers is not None:
-            excess = self.range_m - ranges_m(position, self.receivers)
+            expected_m = ranges.distances_m(position, self.receivers)
         else:
-            excess = self.range_m - _smooth_fit(position, self.range_m)
-        excess -= nan_median(excess, 0)
+            expected_m = np.take_along_axis(
+                _smooth_fit(position, ranges.dense()), ranges.receiver, 1
+            )
+        excess = ranges.range_m - expected_m
+        excess -= nan_median(ranges.by_receiver(excess), 1)[ranges.receiver]
         excess -= nan_median(excess, 1)[:, None]
-        excess -= nan_median(excess, 0)
+        excess -= nan_median(ranges.by_receiver(excess), 1)[ranges.receiver]
         return excess
 
     def agreement(self, position: Floats, scale_m: float) -> Floats:
@@ -42,13 +46,14 @@ class Arrivals:
         return count
 
     def likelihood(self, position: Floats, scale_m: float) -> tuple[Floats, Floats]:
-        """Each burst's log likelihood per receiver, and [burst, receiver] how late each path is.
+        """Each burst's log likelihood per receiver, and [burst, slot] how late each path is.
 
         A path is on time or, if blocked, late by any amount, but hardly ever early. So the time of
         transmission is that of one of the earliest paths. The ranges must be calibrated.
         """
         assert self.receivers is not None
-        excess = (self.range_m - ranges_m(position, self.receivers)).astype(np.float32)
+        distance_m = self.ranges.distances_m(position, self.receivers)
+        excess = (self.ranges.range_m - distance_m).astype(np.float32)
         late = excess[:, None] - np.sort(excess, axis=1)[:, :3, None]
         clear = 1 / (1 + (late / np.float32(scale_m)) ** 2) ** 2
         each = np.log(clear + 0.03 * np.where(late > 0, 1, clear) + 1e-4)
@@ -59,13 +64,15 @@ class Arrivals:
 
     def fixes(self, start: Floats, scale_m: float) -> Floats:
         """Where the calibrated arrivals alone put the tag, searching from [burst, 3] `start`."""
-        range_m, fix = np.nan_to_num(self.range_m), start
+        assert self.receivers is not None
+        anchors = self.receivers[self.ranges.receiver]
+        range_m, fix = np.nan_to_num(self.ranges.range_m), start
         for width_m in np.geomspace(3, scale_m, 10):
             late = self.likelihood(fix, width_m)[1]
             weight = np.nan_to_num(
                 1 / (1 + (np.where(late < 0, 1 / 3, 1) * late / width_m) ** 2) ** 2
             )
-            fix = gauss_newton(np, fix, self.receivers, range_m, weight, 2, 0.05)[0]
+            fix = gauss_newton(np, fix, anchors, range_m, weight, 2, 0.05)[0]
         return fix
 
 

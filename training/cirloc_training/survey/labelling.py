@@ -10,6 +10,7 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_shared.timebase import LIGHT_M_PER_S
 from cirloc_training.calibration import arrivals_m, calibrate
+from cirloc_training.ranges import Ranges
 from cirloc_training.survey.alignment import (
     MIN_BURSTS,
     TOO_FEW,
@@ -45,9 +46,9 @@ def label(
     """Fill in `recording.labels`; return the labelled rows, the clock and the disagreement."""
     site, track, utc_s = recording.site, how.track, recording.labels.time_s + start_utc_s
     sample = np.arange(0, len(recording), len(recording) // SAMPLE_BURSTS + 1)
-    range_m = np.concatenate([arrivals_m(site, each) for _, each in recording.chunks(sample)])
+    ranges = Ranges.concatenate([arrivals_m(site, each) for _, each in recording.chunks(sample)])
     order = np.argsort(utc_s[sample], kind="stable")
-    arrivals = Arrivals(utc_s[sample][order], range_m[order], site.positions)
+    arrivals = Arrivals(utc_s[sample][order], ranges[order], site.positions)
     # About how well a clear path's arrival is measured.
     scale_m = max(
         0.1, 0.05 * LIGHT_M_PER_S / (site.radio.bandwidth_hz or site.radio.sample_rate_hz)
@@ -60,7 +61,7 @@ def label(
     rows = _apply(recording, track, clock(utc_s))
     if site.positions is not None:
         delay_m = calibrate([recording], [rows]).offsets(site) * LIGHT_M_PER_S
-        arrivals = replace(arrivals, range_m=arrivals.range_m - delay_m)
+        arrivals = replace(arrivals, ranges=arrivals.ranges.less(delay_m[arrivals.ranges.receiver]))
     if not how.keep_offset:
         clock = fit_clock(arrivals, track, clock.offset_s, scale_m)
         rows = _apply(recording, track, clock(utc_s))
@@ -119,7 +120,7 @@ def _check_places(arrivals: Arrivals, position: Floats, scale_m: float, limit_m:
     apart_m = np.linalg.norm(moves, axis=1)
     # Where most paths are blocked, the fixes stray too, but then fit little better than the track.
     # The fewer the receivers, the more easily a wrong place fits by chance.
-    heard = max(1, np.sum(~np.isnan(arrivals.range_m)) / len(position))
+    heard = max(1, arrivals.ranges.heard.sum() / len(position))
     typical_m = float(np.median(apart_m))
     x, y = np.median(moves, axis=0)
     if not typical_m <= limit_m * (1 if np.median(gains) > max(0.35, 3 / heard) else 3):
