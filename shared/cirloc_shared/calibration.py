@@ -28,6 +28,11 @@ class Calibration:
         return np.array(rows).reshape(len(tables), len(site.names))
 
 
+def by_name(site: Site, values: NDArray[np.floating]) -> dict[str, float]:
+    """The [receiver] values that are known."""
+    return {n: float(v) for n, v in zip(site.names, values, strict=True) if np.isfinite(v)}
+
+
 def nan_median(values: NDArray[np.floating], axis: int) -> NDArray[np.float64]:
     """`np.nanmedian` of a matrix, without its warning for an empty slice or its Python loop."""
     ordered = np.sort(values.astype(np.float64), axis=axis)

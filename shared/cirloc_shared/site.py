@@ -75,6 +75,15 @@ class Radio:
             if found and wanted and not math.isclose(found, wanted, rel_tol=1e-6)
         ]
 
+    def conflicts(self, other: "Radio") -> list[str]:
+        """Why what runs with this radio cannot change over to `other`, if so."""
+        problems = self.differences(other)
+        if self.counter_bits != other.counter_bits:
+            problems.append(f"counter_bits is {other.counter_bits}, not {self.counter_bits}")
+        if self.clocks != other.clocks:
+            problems.append(f"its clocks are {other.clocks}, not {self.clocks}")
+        return problems
+
 
 @dataclass(frozen=True, slots=True)
 class Receiver:

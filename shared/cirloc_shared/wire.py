@@ -130,11 +130,7 @@ def unpack_bundle(message: pb.BundleFiles) -> Bundle:
 def require_same_site(running: Manifest, offered: Manifest) -> None:
     """Running agents and servers can change their model, but not their site or radio."""
     old, new = running.site, offered.site
-    problems = old.radio.differences(new.radio)
-    if old.radio.counter_bits != new.radio.counter_bits:
-        problems.append(f"counter_bits is {new.radio.counter_bits}, not {old.radio.counter_bits}")
-    if old.radio.clocks != new.radio.clocks:
-        problems.append(f"its clocks are {new.radio.clocks}, not {old.radio.clocks}")
+    problems = old.radio.conflicts(new.radio)
     if old.name != new.name:
         problems.append(f"its site is {new.name!r}, not {old.name!r}")
     if problems:

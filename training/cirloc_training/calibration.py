@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_shared.calibration import Calibration, nan_median
+from cirloc_shared.calibration import Calibration, by_name, nan_median
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import MOVED_M, Measurements, Recording, Reference
 from cirloc_shared.site import Site
@@ -65,10 +65,6 @@ def ranges_m(places: NDArray[np.floating], receivers: Matrix) -> Matrix:
     """[place, receiver] distances between [place, 3] and [receiver, 3]."""
     distances: Matrix = np.linalg.norm(places[:, None] - receivers, axis=2)
     return distances
-
-
-def by_name(site: Site, values: NDArray[np.floating]) -> dict[str, float]:
-    return {n: float(v) for n, v in zip(site.names, values, strict=True) if np.isfinite(v)}
 
 
 def _reference_arrivals(site: Site, references: Sequence[Reference]) -> tuple[Matrix, Matrix]:

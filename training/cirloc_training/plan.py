@@ -9,11 +9,11 @@ from cirloc_shared.bundle import Manifest
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_shared.site import Site
+from cirloc_shared.site_changes import unmoved
 from cirloc_training.calibration import calibrate
 from cirloc_training.card import Card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.labelled import Labelled, landmarks
-from cirloc_training.links.site_calibration import unmoved
 from cirloc_training.settings import DEFAULT_LATENTS, Settings, recipe
 from cirloc_training.splits import Rows, seen, trained_on
 

@@ -17,13 +17,13 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
 from cirloc_shared.quiet import silenced
 from cirloc_shared.recording import Recording, write_recording
+from cirloc_shared.site_changes import unmoved
 from cirloc_training.augmentation import Augmenter
 from cirloc_training.card import CARD, SAMPLE, Card, read_card
 from cirloc_training.centralized.table import DESIGNS
 from cirloc_training.examples import ExampleFile, Examples, Exemplifier
 from cirloc_training.labelled import Labelled, thinned
 from cirloc_training.links.fits import Floats, near
-from cirloc_training.links.site_calibration import unmoved
 from cirloc_training.model import Model
 from cirloc_training.plan import plan, same_site
 from cirloc_training.settings import Settings, for_tuning, recipe

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cirloc_training.links.site_calibration import unmoved
+from cirloc_shared.site_changes import unmoved
 from cirloc_training.plan import same_site
 from cirloc_training.site_model import SiteModel
 

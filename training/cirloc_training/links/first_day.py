@@ -15,6 +15,7 @@ from cirloc_shared.files import atomic, check_output
 from cirloc_shared.litert import Runner, output_scale
 from cirloc_shared.recording import Measurements
 from cirloc_shared.site import Site, listed
+from cirloc_shared.site_changes import carried_over, unmoved
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.labelled import require_near_origin
 from cirloc_training.links import shipped
@@ -26,7 +27,6 @@ from cirloc_training.links.site_calibration import (
     calibrated,
     reference_chunks,
     sample_size,
-    unmoved,
 )
 from cirloc_training.locate import Chain
 from cirloc_training.self_checks import with_test_vectors
@@ -107,20 +107,12 @@ def shipped_bundle(site: Site, traffic: Measurements) -> Bundle:
 
 
 def _carried_over(earlier: Bundle, site: Site) -> Bundle:
-    """An added or moved receiver is a stranger to the head, and its radio is the site's usual."""
     before = earlier.manifest
     if before.head != "links":
         raise CirlocError("--from takes a bundle of the default model, made by this release")
     if differences := before.site.radio.differences(site.radio):
         raise CirlocError(f"the bundle is for another radio: {'; '.join(differences)}")
-    if len(kept := unmoved(before.site, site)) < LEAST_LINKS:
+    if len(unmoved(before.site, site)) < LEAST_LINKS:
         raise CirlocError("the bundle is for another site: under three of its receivers are here")
-    encoders = {}
-    if entries := list(before.encoders.values()):
-        usual = tuple(np.mean([entry.radio for entry in entries], axis=0).tolist())
-        stranger = replace(entries[0], radio=usual)
-        encoders = {name: before.encoders.get(name, stranger) for name in site.names}
-    traits = {name: before.traits[name] for name in kept if name in before.traits}
-    link_map = {name: before.link_map[name] for name in kept if name in before.link_map}
-    manifest = replace(before, site=site, encoders=encoders, traits=traits, link_map=link_map)
+    manifest = carried_over(before, site)
     return Bundle(replace(manifest, test=TestVectors()), earlier.files)

@@ -11,10 +11,10 @@ from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import Site
+from cirloc_shared.site_changes import unmoved
 from cirloc_shared.timebase import TimeBase
 from cirloc_training.links.fits import Floats, near, place_shares
 from cirloc_training.links.observations import LEAST_LINKS, Observations, PreparedWindows
-from cirloc_training.links.site_calibration import unmoved
 
 MEMORY = "memory.npz"
 BURSTS_A_RECEIVER, LEAST_BURSTS = 150, 8000

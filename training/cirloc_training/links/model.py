@@ -13,11 +13,11 @@ from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Bursts, Fixes
 from cirloc_shared.preparation import LINK_TAPS
 from cirloc_shared.recording import Labels, Measurements
+from cirloc_shared.site_changes import unmoved
 from cirloc_training.card import WEIGHTS, Card
 from cirloc_training.links import shipped
 from cirloc_training.links.network.whole import ENCODER_SHAPES, LinkNetwork
 from cirloc_training.links.observations import Observations, observe
-from cirloc_training.links.site_calibration import unmoved
 from cirloc_training.locate import allow_for_clocks
 from cirloc_training.model import EncoderPart, Model
 from cirloc_training.networks.encoders import user_trunk

@@ -7,12 +7,12 @@ import numpy as np
 
 from cirloc_central.locating.link_head import Arrays, LinkHead
 from cirloc_shared.bundle import Manifest
-from cirloc_shared.calibration import Calibration, nan_median, receiver_effects
+from cirloc_shared.calibration import Calibration, by_name, nan_median, receiver_effects
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import MOVED_M, Labels, Measurements, Recording
 from cirloc_shared.site import HALL_HEIGHT_M, Site
+from cirloc_shared.site_changes import unmoved
 from cirloc_shared.timebase import LIGHT_M_PER_S
-from cirloc_training.calibration import by_name
 from cirloc_training.links.fits import CorrectedLinks, Floats
 from cirloc_training.links.offsets import Witnesses, arrivals_m, fit_offsets
 
@@ -42,17 +42,6 @@ def reference_chunks(recordings: Sequence[Recording]) -> list[tuple[Measurements
             labels = Labels(np.zeros(len(rows)), tag, reference.position[rows])
             chunks.append((reference.measurements[rows], labels))
     return chunks
-
-
-def unmoved(before: Site, after: Site) -> list[str]:
-    """The receivers that both sites have, in the same place as far as is known."""
-    places = {receiver.name: receiver.position for receiver in before.receivers}
-    return [
-        each.name
-        for each in after.receivers
-        if each.name in places
-        and np.linalg.norm(np.subtract(each.position or 0, places[each.name] or 0)) <= MOVED_M
-    ]
 
 
 def calibrated(
