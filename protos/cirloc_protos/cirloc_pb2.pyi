@@ -167,14 +167,16 @@ class Switch(_message.Message):
     def __init__(self, encoder_id: _Optional[str] = ..., counter: _Optional[int] = ...) -> None: ...
 
 class Changeover(_message.Message):
-    __slots__ = ("old_bundle_id", "new_bundle_id", "encoders_changed")
+    __slots__ = ("old_bundle_id", "new_bundle_id", "encoders_changed", "changes")
     OLD_BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
     NEW_BUNDLE_ID_FIELD_NUMBER: _ClassVar[int]
     ENCODERS_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     old_bundle_id: str
     new_bundle_id: str
     encoders_changed: bool
-    def __init__(self, old_bundle_id: _Optional[str] = ..., new_bundle_id: _Optional[str] = ..., encoders_changed: bool = ...) -> None: ...
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, old_bundle_id: _Optional[str] = ..., new_bundle_id: _Optional[str] = ..., encoders_changed: bool = ..., changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Subscription(_message.Message):
     __slots__ = ("tags", "late")

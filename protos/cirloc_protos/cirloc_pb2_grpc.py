@@ -294,7 +294,8 @@ class AdminServicer(object):
     """
 
     def Upgrade(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """A bundle with no model stands for a site file: the server keeps its model.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

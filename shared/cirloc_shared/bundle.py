@@ -83,6 +83,10 @@ class Manifest:
     # Where each receiver's links were poor in training; see `locating.link_map`.
     link_map: dict[str, tuple[str, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
     plans: dict[str, str] = field(default_factory=dict, metadata=OMIT_DEFAULT)  # see `plan`
+    # Once it is amended: the id of the bundle as it was made, and hashes of the parts of its site
+    # that site files have replaced.
+    made_from: str = field(default="", metadata=OMIT_DEFAULT)
+    outdated: tuple[str, ...] = field(default=(), metadata=OMIT_DEFAULT)
     format: int = 1
 
     def __post_init__(self) -> None:
@@ -147,10 +151,7 @@ class Bundle:
         """
         path = Path(path)
         if path.suffix.lower() == ".toml":
-            site = read_site(path)
-            plans = read_plans(site, path) if receiver is None else {}
-            no_model = Manifest(site, "none", "none", Preparation("timing"), Calibration())
-            return cls(replace(no_model, plans=plans), {})
+            return cls.of_site_file(path, with_plans=receiver is None)
         if not (path / MANIFEST).is_file():
             raise CirlocError(f"{path} is not a bundle: it has no {MANIFEST}; see split-model")
         manifest = schema.read(Manifest, path / MANIFEST, "json")
@@ -162,6 +163,12 @@ class Bundle:
                 raise CirlocError(f"the bundle {path} is damaged: {name} is missing")
         return cls(manifest, {n: (path / n).read_bytes() for n in names if (path / n).is_file()})
 
+    @classmethod
+    def of_site_file(cls, path: Path, with_plans: bool = True) -> "Bundle":
+        site = read_site(path)
+        no_model = Manifest(site, "none", "none", Preparation("timing"), Calibration())
+        return cls(replace(no_model, plans=read_plans(site, path) if with_plans else {}), {})
+
     def write(self, folder: Path) -> None:
         """Fill an empty folder, such as a draft of `files.atomic(..., marker=MANIFEST)`."""
         for name, content in {**self.files, MANIFEST: self.manifest_json}.items():
@@ -172,6 +179,12 @@ class Bundle:
         if name not in self.files:
             raise CirlocError(f"the bundle is incomplete: {name} is missing")
         return self.files[name]
+
+    def amended(self, manifest: Manifest) -> "Bundle":
+        """The same model under another manifest."""
+        if manifest == self.manifest:
+            return self
+        return Bundle(replace(manifest, made_from=self.model_id), self.files)
 
     def part(self, receiver: str) -> "Bundle":
         """What one receiver's agent needs. It tells nothing of tags, zones or floors."""
@@ -201,6 +214,11 @@ class Bundle:
     @cached_property
     def id(self) -> str:
         return sha256(self.manifest_json)[:16]
+
+    @property
+    def model_id(self) -> str:
+        """It stays the same while a bundle is amended."""
+        return self.manifest.made_from or self.id
 
     @cached_property
     def encoder_id(self) -> str:

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_shared.schema import OMIT_DEFAULT
 from cirloc_shared.site import Site
 
 
@@ -16,6 +17,9 @@ class Calibration:
     # By reference tag's id, then by receiver: the calibrated first path's arrival at the survey,
     # in metres, up to one constant per tag.
     baseline_m: dict[str, dict[str, float]] = field(default_factory=dict)
+    # What a site file has added or moved, and the server has yet to measure.
+    pending_receivers: tuple[str, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    pending_tags: tuple[int, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
     def offsets(self, site: Site) -> NDArray[np.float64]:
         """[receiver] in seconds."""

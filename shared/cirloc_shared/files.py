@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -37,10 +38,13 @@ def check_output(path: Path, force: bool, marker: str | None = None) -> None:
 
 
 @contextmanager
-def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterator[Path]:
+def atomic(
+    path: Path, force: bool = False, marker: str | None = None, private: bool = False
+) -> Iterator[Path]:
     """Yield a draft's path, and move the draft to `path` if the block ends without an error.
 
     With a `marker` (see `check_output`) the draft is an empty folder, else a file yet to be made.
+    A folder, and a `private` file, is closed to all but its owner and its group.
     """
     _remove_abandoned(path.resolve().parent)
     check_output(path, force, marker)
@@ -50,6 +54,8 @@ def atomic(path: Path, force: bool = False, marker: str | None = None) -> Iterat
         draft, old = scratch / "new" / path.name, scratch / "old" / path.name
         (draft if marker else draft.parent).mkdir(parents=True)
         yield draft
+        if marker or private:
+            draft.chmod(draft.stat().st_mode & ~stat.S_IRWXO)
         for each in [*draft.rglob("*"), draft] if marker else [draft]:
             sync(each)
         if path.is_dir():

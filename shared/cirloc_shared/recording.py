@@ -272,7 +272,7 @@ def write_recording(
     A `reference` that comes in parts is read after the `chunks`.
     """
     layout = DenseWindows if len(site.receivers) <= MAX_DENSE_RECEIVERS else SparseWindows
-    with atomic(path, force) as draft, h5py.File(draft, "w") as file:
+    with atomic(path, force, private=True) as draft, h5py.File(draft, "w") as file:
         file.attrs.update(format=layout.FORMAT, site=schema.to_json(site))
         if layout is SparseWindows:
             file.attrs["receivers"] = len(site.receivers)

@@ -38,6 +38,7 @@ def site_file(tmp_path):
 def stand_in(site_file, tmp_path):
     """A bundle whose files are not models: deploying only hands them out."""
     site = replace(read_site(site_file), tags=(), floor_m=None, ceiling_m=None)
+    site = replace(site, reference_tags=site.reference_tags[:1])
     encoders = {name: EncoderEntry(f"e{i}.tflite", 1.0, 0) for i, name in enumerate(site.names)}
     files = {name: name.encode() for name in ["head.tflite", *(e.file for e in encoders.values())]}
     hashes = {name: sha256(content) for name, content in files.items()}
@@ -63,12 +64,13 @@ def test_each_host_gets_its_own_part_and_no_more(site_file, stand_in, tmp_path):
     own = out / "south-east/etc/cirloc/agent-south-east"
     assert [path.name for path in (out / "south-east").rglob("*.tflite")] == ["e2.tflite"]
     part = Bundle.read(own / "bundle", "south-east")
-    assert part.encoder_id == Bundle.read(stand_in).encoder_id
     assert b"trolley" not in part.manifest_json
     whole = Bundle.read(out / "b.example/etc/cirloc/server-1/bundle")
     assert whole.manifest.site.tags[0].name == "survey trolley"
     assert (whole.manifest.site.floor_m, whole.manifest.site.ceiling_m) == (0, 6)
-    assert len(whole.files) == 5
+    assert (len(whole.files), whole.encoder_id) == (5, part.encoder_id)
+    assert [tag.id for tag in part.manifest.site.reference_tags] == [1001, 1002]
+    assert whole.manifest.calibration.pending_tags == (1002,)
     secret = (certs / "authority/key.pem").read_bytes()
     for path in filter(Path.is_file, out.rglob("*")):
         assert secret not in path.read_bytes()
@@ -88,7 +90,10 @@ def test_each_host_gets_its_own_part_and_no_more(site_file, stand_in, tmp_path):
     before = password.read_text()
     deploy(site_file, None, out, settings, force=True)
     assert password.read_text() == before
-    assert Bundle.read(own / "site.toml").manifest.site == read_site(site_file)
+    assert Bundle.read(own / "bundle", "south-east").manifest.head == "none"
+    assert not any(b"trolley" in path.read_bytes() for path in own.rglob("*") if path.is_file())
+    whole = Bundle.read(out / "b.example/etc/cirloc/server-1/bundle")
+    assert whole.manifest.site == read_site(site_file)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
@@ -117,7 +122,7 @@ def test_systemd_accepts_the_units_and_finds_them_hardened(site_file, stand_in, 
         ("@460800", "@4608", r"receivers\[3\].source: the baud rate"),
         ("b.example", "c.example", "lacks c.example"),
         ("taps = 60", "taps = 64", "taps is 64, not 60"),
-        ("[0.5, 19.5, 6.0]", "[1.5, 19.5, 6.0]", "'north-west' is at"),
+        ("[0.5, 19.5, 6.0]", "[1.5, 19.5, 6.0]", "'north-west' cannot be added, moved"),
     ],
 )
 def test_mistakes_write_nothing(site_file, stand_in, tmp_path, old, new, message):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from cirloc_central.changes.newcomers import Newcomers
 from cirloc_central.clocks.doubt import with_doubt
 from cirloc_central.clocks.live import LiveClocks
 from cirloc_central.joining.locator import NO_MODEL, REFERENCE_TAG, Located
@@ -31,6 +32,8 @@ class Pipeline:
         self.names = manifest.site.names
         self.index = {name: index for index, name in enumerate(self.names)}
         self.drift, self.tracker = Drift(manifest), Tracker(manifest)
+        self.newcomers = Newcomers(manifest)
+        self.drift.left_out |= self.newcomers.receivers
         self._misfit, self._unlocated = Misfit(manifest), Unlocated(manifest.site)
         self._fuser = None if manifest.head == "none" else Fuser(bundle)
         self.clocks = LiveClocks(manifest) if manifest.site.radio.clocks == "free" else None
@@ -48,6 +51,8 @@ class Pipeline:
             bursts, doubt_m = self.clocks.synchronise(bursts, reference, working is not None)
         if working is not None and reference.any():
             self.drift.observe(bursts[reference])
+        if working is not None and self.newcomers.waiting:
+            self.newcomers.observe(bursts)
         if self._fuser is None:
             return Located(reason, bursts[:0], None)
         if left_out := np.count_nonzero(self.drift.left_out):

@@ -29,7 +29,7 @@ _TROUBLE = {
     "wild clock": "has a clock that disagrees with the others'",
     "unknown clock": "hears too few beacons, and is left out until its clock is known",
     "wrong encoder": "has another encoder than the server's",
-    "left out": "is left out until its timing fits the reference tags again",
+    "left out": "is left out until its timing is known from the tags that it hears",
 }
 
 

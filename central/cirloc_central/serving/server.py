@@ -69,7 +69,8 @@ class Server:
         listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
         await server.start()
-        jobs = [asyncio.create_task(job) for job in (self._watch(), self._acknowledge())]
+        work = (self._watch(), self._acknowledge(), self._upgrades.calibrate_newcomers())
+        jobs = [asyncio.create_task(job) for job in work]
         for job in jobs:
             job.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -148,7 +149,7 @@ class Server:
         return drift_m if saved else None
 
     def _other_alarms(self) -> Iterator[Alarm]:
-        for source in (self._ingest, self._state, self._history, self._access):
+        for source in (self._ingest, self._state, self._upgrades, self._history, self._access):
             yield from source.alarms() if source else ()
 
     def _status(self) -> ServerStatus:

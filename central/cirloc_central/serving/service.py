@@ -64,7 +64,7 @@ async def serve(path: Path, options: Options) -> None:
     given, security = Bundle.read(path), Security(options.tls, options.insecure)
     grpc_server, address = open_server(options.listen, security)
     state = State(options.state or default_folder(address.port), given)
-    bundle = state.current()
+    bundle = state.resume()
     if bundle is not given:
         log.info("%s has been upgraded to bundle %s, which stays in use", path, bundle.id)
     with ExitStack() as stack:

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+from cirloc_central.changes.succession import is_same_site, restarted
 from cirloc_shared import schema
 from cirloc_shared.bundle import MANIFEST, Bundle, sha256
 from cirloc_shared.errors import CirlocError
@@ -25,6 +26,10 @@ class Saved:
     bundles: tuple[str, ...] = ()  # ids: the one in use, then the one before it
     drift_m: dict[str, dict[str, float]] = field(default_factory=dict)  # by calibration, receiver
     rolled_back: bool = field(default=False, metadata=schema.OMIT_DEFAULT)  # from the second
+    # The id of the bundle on the command line, by default the folder's name; and its `made_from`.
+    started_with: str = field(default="", metadata=schema.OMIT_DEFAULT)
+    started_model: str = field(default="", metadata=schema.OMIT_DEFAULT)
+    notice: str = field(default="", metadata=schema.OMIT_DEFAULT)  # an alarm, until an upgrade
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -37,16 +42,17 @@ def default_folder(port: int) -> Path:
 
 
 class State:
-    """It belongs to the bundle on the command line: starting with another one starts afresh.
+    """It lies in a folder under `root`, and follows its site from one command line to the next.
 
     What is damaged never keeps a server from starting. It raises an alarm until the next upgrade.
     """
 
-    def __init__(self, folder: Path, started_with: Bundle) -> None:
-        self._first, self._folder = started_with, folder / started_with.id
+    def __init__(self, root: Path, started_with: Bundle) -> None:
+        self._first = started_with
+        self._folder, notice = _find(root, started_with)
         self._file = self._folder / "state.json"
         self._set_aside = self._folder / "state.json.damaged"
-        self._saved, self._damage, self._unsaved = Saved(), "", ""
+        self._saved, self._damage, self._unsaved = Saved(notice=notice), "", ""
         try:
             self._saved = schema.read(Saved, self._file, "json")
         except (FileNotFoundError, NotADirectoryError):
@@ -57,7 +63,38 @@ class State:
             with suppress(OSError):  # on a read-only disk it stays, and is found again
                 self._file.replace(self._set_aside)
 
-    def current(self) -> Bundle:
+    def resume(self) -> Bundle:
+        """The bundle that was in use, or what a new command line makes of it."""
+        given, saved = self._first, self._saved
+        earlier = saved.started_with or self._folder.name
+        if earlier == given.id:
+            self._saved = replace(saved, started_model=given.manifest.made_from)
+            return self._current()
+        stored = tuple(each for each in saved.bundles if each != earlier)
+        self._saved = replace(
+            saved,
+            bundles=stored if stored[:1] == saved.bundles[:1] else (),
+            started_with=given.id,
+            started_model=given.manifest.made_from,
+            notice="",
+        )
+        if (running := self._current()) is given:
+            new, notice = given, ""
+        else:
+            new, notice = restarted(running, given, saved.started_model or earlier)
+        self._saved = replace(self._saved, notice=notice)
+        with self._alarm_if_unsaved():
+            if new.id == running.id:
+                self._save(self._saved)
+            else:
+                self._store(
+                    running,
+                    new,
+                    replace(self._saved, bundles=(new.id, running.id), rolled_back=False),
+                )
+        return new
+
+    def _current(self) -> Bundle:
         """The bundle that was in use or, if that is damaged, the last good one."""
         for bundle_id in self._saved.bundles[: 1 if self._saved.rolled_back else 2]:
             try:
@@ -84,28 +121,32 @@ class State:
             yield Alarm(
                 "state", str(self._folder), f"{message} with the right bundle: {self._damage}"
             )
+        if self._saved.notice:
+            message = f"{self._saved.notice}; the next `cirloc upgrade` ends this alarm"
+            yield Alarm("state", "restart", message)
         if self._unsaved:
-            message = f"cannot keep the drift for a restart (see --state): {self._unsaved}"
+            message = f"cannot keep its state for a restart (see --state): {self._unsaved}"
             yield Alarm("state", str(self._file), message)
 
     def confirm(self, bundle: Bundle) -> None:
         """An operator has asked for the bundle that is in use, so it is the right one."""
         if self._damage:
             self.save_change(bundle, bundle, rollback=False)
+        elif self._saved.notice:
+            self._save(replace(self._saved, notice=""))
 
     def save_change(self, old: Bundle, new: Bundle, rollback: bool) -> None:
-        if new.id != self._first.id:
-            with suppress(FileNotFoundError):  # even one without its manifest is ours to replace
-                (self._folder / new.id / MANIFEST).touch()
-            with atomic(self._folder / new.id, force=True, marker=MANIFEST) as draft:
-                new.write(draft)
         bundles = tuple(dict.fromkeys([new.id, old.id]))
-        self._save(replace(self._saved, bundles=bundles, rolled_back=rollback))
+        self._store(
+            old, new, replace(self._saved, bundles=bundles, rolled_back=rollback, notice="")
+        )
         self._set_aside.unlink(missing_ok=True)
         self._damage = ""
-        for path in self._folder.iterdir():
-            if re.fullmatch(_ID, path.name) and path.name not in self._saved.bundles:
-                shutil.rmtree(path)
+
+    def save_amendment(self, old: Bundle, new: Bundle) -> None:
+        """`new` takes the place of `old`, so a rollback still undoes the operator's last change."""
+        with self._alarm_if_unsaved():
+            self._store(old, new, replace(self._saved, bundles=(new.id, *self._saved.bundles[1:])))
 
     def drift_m(self, bundle: Bundle) -> list[float]:
         known = self._saved.drift_m.get(_calibration_id(bundle), {})
@@ -115,20 +156,64 @@ class State:
         """Say whether it worked; if not, there is an alarm."""
         entry = dict(zip(bundle.manifest.site.names, drift_m, strict=True))
         drifts = self._saved.drift_m | {_calibration_id(bundle): entry}
-        try:
+        with self._alarm_if_unsaved():
             self._save(replace(self._saved, drift_m=drifts))
+        return not self._unsaved
+
+    @contextmanager
+    def _alarm_if_unsaved(self) -> Iterator[None]:
+        try:
+            yield
             self._unsaved = ""
         except (CirlocError, OSError) as error:
             self._unsaved = getattr(error, "strerror", None) or str(error)
-        return not self._unsaved
+
+    def _store(self, old: Bundle, new: Bundle, saved: Saved) -> None:
+        if new.id != self._first.id:
+            with suppress(FileNotFoundError):  # even one without its manifest is ours to replace
+                (self._folder / new.id / MANIFEST).touch()
+            with atomic(self._folder / new.id, force=True, marker=MANIFEST) as draft:
+                new.write(draft)
+        if old.model_id == new.model_id:  # the drift holds wherever the offset is the same
+            before, after = (each.manifest.calibration.offset_s for each in (old, new))
+            known = saved.drift_m.get(_calibration_id(old), {})
+            entry = {name: m for name, m in known.items() if before.get(name) == after.get(name)}
+            saved = replace(saved, drift_m=saved.drift_m | {_calibration_id(new): entry})
+        self._save(saved)
+        for path in self._folder.iterdir():
+            if re.fullmatch(_ID, path.name) and path.name not in saved.bundles:
+                shutil.rmtree(path)
 
     def _bundle(self, bundle_id: str) -> Bundle:
         return self._first if bundle_id == self._first.id else Bundle.read(self._folder / bundle_id)
 
     def _save(self, saved: Saved) -> None:
-        with atomic(self._file, force=True) as draft:
+        with atomic(self._file, force=True, private=True) as draft:
             draft.write_text(schema.to_json(saved))
         self._saved = saved
+
+
+def _find(root: Path, given: Bundle) -> tuple[Path, str]:
+    """The newest folder that is for `given`, or holds an upgrade of its site. Else a new one, and
+    a notice if an upgrade is left behind."""
+    notice = ""
+    for file in sorted(root.glob("*/state.json"), key=os.path.getmtime, reverse=True):
+        folder = file.parent
+        try:
+            saved = schema.read(Saved, file, "json")
+            first = saved.started_with or folder.name
+            if first == given.id:
+                return folder, ""
+            if saved.bundles and saved.bundles[0] != first:
+                upgrade = Bundle.read(folder / saved.bundles[0])
+                if is_same_site(upgrade.manifest.site, given.manifest.site):
+                    return folder, ""
+                notice = f"the upgrade in {folder} is not in use: it is for another site or radio"
+        except (CirlocError, OSError) as error:
+            if folder.name == given.id:
+                return folder, ""
+            notice = f"the state in {folder} is damaged, so an upgrade may be lost: {error}"
+    return root / given.id, notice
 
 
 def _calibration_id(bundle: Bundle) -> str:

@@ -15,7 +15,10 @@ from cirloc_shared.console import ADDRESS, EXISTING, Command, security_options
 @click.argument("servers", metavar="[HOST:PORT]...", type=ADDRESS, nargs=-1)
 @security_options
 def command(bundle: Path, servers: tuple[Address, ...], tls: Path | None, insecure: bool) -> None:
-    """Change running servers and their agents over to BUNDLE, with no gap in the positions."""
+    """Change running servers and their agents over to BUNDLE, with no gap in the positions.
+
+    In place of BUNDLE, give an edited site file: the servers take its site, and keep their model.
+    """
     from cirloc_central.client import Client
     from cirloc_edge.encoder import Encoder
     from cirloc_shared.bundle import Bundle
@@ -33,3 +36,5 @@ def report(servers: list[Address], changes: Iterable[Any]) -> None:
         encoders = "new encoders" if change.encoders_changed else "the same encoders"
         what = f"already runs {new}" if old == new else f"went from {old} to {new}, with {encoders}"
         click.echo(f"{address} {what}")
+        for line in change.changes:
+            click.echo(f"  {line}")

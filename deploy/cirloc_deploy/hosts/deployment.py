@@ -1,16 +1,17 @@
 """What each host of a site needs, as a tree to copy onto its root."""
 
 import json
-import math
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from cirloc_central.changes.succession import edited
 from cirloc_deploy.hosts import certificates, haproxy
 from cirloc_deploy.hosts.certificates import PROXY, SERVER, file_name, folder_name
 from cirloc_shared.address import Address
@@ -20,9 +21,10 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.hosts import ip
 from cirloc_shared.listener_port import SerialPort, parse_source
-from cirloc_shared.recording import MOVED_M
 from cirloc_shared.schema import require
 from cirloc_shared.site import Receiver, Site, read_site
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "deployment.json"
@@ -59,12 +61,11 @@ def deploy(
     check_output(out, force, MARKER)
     if not settings.prefix.is_absolute():
         raise CirlocError(f"--prefix {settings.prefix} is not an absolute path")
-    site = read_site(site_file)
-    bundle = _fitted(Bundle.read(bundle_path), site) if bundle_path else None
+    site, bundle = read_site(site_file), _fitted(bundle_path, site_file)
     earlier = sorted(out.glob(f"*/etc/cirloc/*/{MAP_PASSWORD}"))
     password = earlier[0].read_bytes() if earlier else f"{secrets.token_urlsafe(18)}\n".encode()
     try:
-        plan = _Plan(site, site_file.read_bytes(), bundle, settings)
+        plan = _Plan(site, bundle, settings)
     except CirlocError as error:
         raise CirlocError(f"{site_file}: {error}") from error
     services = [*plan.agents(), *plan.servers(password), *plan.proxy()]
@@ -75,41 +76,23 @@ def deploy(
             host = service.host.replace(":", "_")
             hosts.setdefault(host, []).append(_write(draft / host, service))
         shards = [str(address) for address in plan.shards]
-        summary = {"format": FORMAT, "bundle": bundle and bundle.id, "shards": shards}
+        summary = {"format": FORMAT, "bundle": bundle_path and bundle.id, "shards": shards}
         (draft / MARKER).write_text(json.dumps({**summary, "hosts": hosts}, indent=1) + "\n")
     return hosts
 
 
-def _fitted(bundle: Bundle, site: Site) -> Bundle:
-    """The bundle with the site file's present names, heights and drawing, if it is this site's."""
-    own = bundle.manifest.site
-    problems = own.radio.differences(site.radio)
-    if own.radio.counter_bits != site.radio.counter_bits:
-        problems.append(f"counter_bits is {site.radio.counter_bits}, not {own.radio.counter_bits}")
-    if set(own.names) != set(site.names):
-        problems.append(f"its receivers are {', '.join(site.names)}, not {', '.join(own.names)}")
-    for receiver in site.receivers if not problems else ():
-        here, there = receiver.position, own.receivers[own.index(receiver.name)].position
-        if here and there and math.dist(here, there) > MOVED_M:
-            problems.append(f"receiver {receiver.name!r} is at {here}, not at {there}")
-    if problems:
-        raise CirlocError(f"the site file is not the bundle's: {'; '.join(problems)}")
-    updated = replace(
-        own,
-        name=site.name,
-        tags=site.tags,
-        obstacles=site.obstacles or own.obstacles,
-        floor_m=site.floor_m,
-        ceiling_m=site.ceiling_m,
-    )
-    return Bundle(replace(bundle.manifest, site=updated), bundle.files)
+def _fitted(bundle_path: Path | None, site_file: Path) -> Bundle:
+    """The site file's site, with the bundle's model if there is one."""
+    wanted = Bundle.of_site_file(site_file)
+    bundle = edited(Bundle.read(bundle_path), wanted.manifest) if bundle_path else wanted
+    if pending := ", ".join(bundle.manifest.calibration.pending_receivers):
+        log.warning("new or moved, and so left out until the server has their timing: %s", pending)
+    return bundle
 
 
 class _Plan:
-    def __init__(self, site: Site, text: bytes, bundle: Bundle | None, settings: Settings) -> None:
+    def __init__(self, site: Site, bundle: Bundle, settings: Settings) -> None:
         self._site, self._bundle, self._settings = site, bundle, settings
-        self._public = {} if bundle else {"site.toml": text}
-        self._source = "bundle" if bundle else "site.toml"
         self._servers = [Address.parse(server.address) for server in site.servers]
         require(self._servers, "servers", "missing; add a [[servers]] table with an address")
         several = len(self._servers) > 1
@@ -157,12 +140,12 @@ class _Plan:
             options += [f"--fpga={receiver.fpga}"] * bool(receiver.fpga)
             options += [f"--central={address}" for address in self.shards]
             options += [f"--capture=/var/lib/cirloc/{name}/captures"] * self._settings.capture
-            part = self._bundle and self._bundle.part(receiver.name)
+            part = self._bundle.part(receiver.name)
             host = receiver.host or file_name(receiver.name)
             command = self._command("edge-agent", name, options)
             device = port.device if isinstance(port := _input(receiver), SerialPort) else None
             secret = self._identity(identity)
-            yield Service(host, name, command, part, self._public, secret, device)
+            yield Service(host, name, command, part, {}, secret, device)
 
     def servers(self, password: bytes) -> Iterator[Service]:
         bundle, settings = self._bundle, self._settings
@@ -177,7 +160,7 @@ class _Plan:
                 options.append(f"--map-password-file={CREDENTIALS}/{MAP_PASSWORD}")
                 secret[MAP_PASSWORD] = password
             command = self._command("central-server", name, options)
-            yield Service(address.host, name, command, bundle, self._public, secret)
+            yield Service(address.host, name, command, bundle, {}, secret)
 
     def proxy(self) -> Iterator[Service]:
         if self._site.proxy:
@@ -197,7 +180,7 @@ class _Plan:
         settings = self._settings
         security = [f"--tls={CREDENTIALS}"] * bool(settings.certs)
         security += ["--insecure"] * settings.insecure
-        source = f"/etc/cirloc/{name}/{self._source}"
+        source = f"/etc/cirloc/{name}/bundle"
         return [str(settings.prefix / "bin" / program), source, *options, *security]
 
     def _identity(self, identity: str) -> dict[str, bytes]:

@@ -115,4 +115,4 @@ def _carried_over(earlier: Bundle, site: Site) -> Bundle:
     if len(unmoved(before.site, site)) < LEAST_LINKS:
         raise CirlocError("the bundle is for another site: under three of its receivers are here")
     manifest = carried_over(before, site)
-    return Bundle(replace(manifest, test=TestVectors()), earlier.files)
+    return Bundle(replace(manifest, test=TestVectors(), made_from=""), earlier.files)

@@ -1,0 +1,1 @@
+"""Changes to a site while it runs."""
