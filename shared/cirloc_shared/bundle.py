@@ -82,6 +82,8 @@ class Manifest:
     traits: dict[str, tuple[float, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
     # Where each receiver's links were poor in training; see `locating.link_map`.
     link_map: dict[str, tuple[str, ...]] = field(default_factory=dict, metadata=OMIT_DEFAULT)
+    # A trained head keeps the number of its slots when receivers are added or retired.
+    slots: int = field(default=0, metadata=OMIT_DEFAULT)
     plans: dict[str, str] = field(default_factory=dict, metadata=OMIT_DEFAULT)  # see `plan`
     # Once it is amended: the id of the bundle as it was made, and hashes of the parts of its site
     # that site files have replaced.
@@ -91,6 +93,7 @@ class Manifest:
 
     def __post_init__(self) -> None:
         require(0 <= self.latents <= MAX_LATENTS, "latents", f"must be from 0 to {MAX_LATENTS}")
+        require(self.slots >= 0, "slots", "must not be negative")
         wanted = set(self.site.names if self.latents else ())
         require(set(self.encoders) == wanted, "encoders", "must name the site's receivers")
         for name, traits in self.traits.items():

@@ -27,6 +27,12 @@ def output_scale(content: bytes) -> tuple[float, int]:
     return float(scale) or 1.0, int(zero_point)
 
 
+def fixed_width(content: bytes, name: str) -> int:
+    """The length of the second axis of a model's input; 0 if the model leaves it open."""
+    inputs = Interpreter(model_content=content).get_signature_runner().get_input_details()
+    return max(0, int(inputs[name]["shape_signature"][1]))
+
+
 class _Sized:
     def __init__(self, content: bytes, size: int, width: int) -> None:
         self.interpreter = Interpreter(model_content=content, num_threads=1)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cirloc_shared.bundle import Manifest
+from cirloc_shared.bundle import HEAD, Bundle, Manifest
+from cirloc_shared.litert import fixed_width
 from cirloc_shared.recording import MOVED_M
 from cirloc_shared.site import Site
 
@@ -20,12 +21,15 @@ def unmoved(before: Site, after: Site) -> list[str]:
     ]
 
 
-def carried_over(before: Manifest, site: Site) -> Manifest:
-    """`before` at `site`, but for its calibration and its test bursts.
+def carried_over(bundle: Bundle, site: Site) -> Manifest:
+    """The bundle's manifest at `site`, but for its calibration and its test bursts.
 
     An added or moved receiver is a stranger to the head. An added one gets the most usual radio.
     """
+    before = bundle.manifest
     kept, encoders = unmoved(before.site, site), before.encoders
+    if before.head == "links" and len(site.names) != len(before.site.names):
+        before = replace(before, slots=fixed_width(bundle.file(HEAD), "links"))
     if entries := list(encoders.values()):
         radios = np.array([entry.radio for entry in entries])
         usual = entries[np.linalg.norm(radios - radios.mean(axis=0), axis=1).argmin()]

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cirloc_central.changes.fitting import fitted
 from cirloc_central.client import Client
+from cirloc_central.locating.pipeline import Pipeline
 from cirloc_deploy.rehearsal.processes import wait_until
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
@@ -54,6 +56,12 @@ def test_an_upgrade_and_going_back_leave_no_gap(local, recording, other_bundle):
     client.upgrade(head_only)  # it is done without asking for the result
     assert client.status()[0].encoder_id == old.encoder_id
     assert restart(local).status()[0].bundle_id == head_only.id != old.id
+
+
+def test_a_trained_head_takes_more_and_fewer_receivers(bundle):
+    trained, (first, *others) = Bundle.read(bundle), SCENE.site.receivers
+    for receivers in (others, [first, *others, replace(first, name="new")]):
+        Pipeline(fitted(trained, replace(SCENE.site, receivers=tuple(receivers)), {}))
 
 
 def test_a_bundle_that_fails_its_checks_changes_nothing(local, recording, other_bundle):

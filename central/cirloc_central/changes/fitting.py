@@ -31,7 +31,7 @@ def fitted(bundle: Bundle, site: Site, plans: dict[str, str]) -> Bundle:
     kept = unmoved(before.site, site)
     _check_receivers(before, site, kept)
     calibration = _calibration(before, site, kept)
-    manifest = replace(carried_over(before, site), plans=plans, calibration=calibration)
+    manifest = replace(carried_over(bundle, site), plans=plans, calibration=calibration)
     if {tag.id for tag in site.reference_tags} != {tag.id for tag in before.site.reference_tags}:
         manifest = replace(manifest, format=max(2, before.format))  # see `Bundle.encoder_id`
     if _places(site) != _places(before.site):

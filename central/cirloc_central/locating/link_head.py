@@ -33,7 +33,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def slot_count(manifest: Manifest) -> int:
-    return min(MAX_SLOTS, len(manifest.site.receivers))
+    return manifest.slots or min(MAX_SLOTS, len(manifest.site.receivers))
 
 
 class HeadInputs:

@@ -114,5 +114,5 @@ def _carried_over(earlier: Bundle, site: Site) -> Bundle:
         raise CirlocError(f"the bundle is for another radio: {'; '.join(differences)}")
     if len(unmoved(before.site, site)) < LEAST_LINKS:
         raise CirlocError("the bundle is for another site: under three of its receivers are here")
-    manifest = carried_over(before, site)
+    manifest = carried_over(earlier, site)
     return Bundle(replace(manifest, test=TestVectors(), made_from=""), earlier.files)
