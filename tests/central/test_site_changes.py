@@ -119,6 +119,12 @@ def test_newcomers_are_calibrated_from_the_bursts_that_they_hear(first, traffic)
     sample = pipeline.newcomers.take()
     assert calibrated(bundle, sample[sample.tag == 1][:3], no_drift_m, 100) is bundle
 
+    far_off = replace(SITE.receivers[7], position=(20.0, 12.0, 6.0))
+    mistyped = applied(bundle, receivers=(*SITE.receivers[:7], far_off))
+    assert calibrated(mistyped, sample, no_drift_m, 1).manifest.calibration.pending_receivers == (
+        "7",
+    )
+
     Pipeline(done := calibrated(bundle, sample, no_drift_m, 1))
     found, wanted = done.manifest.calibration, first.manifest.calibration
     assert (found.pending_receivers, found.pending_tags) == ((), ())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cirloc_central.locating.link_head import LinkHead, slot_count
 from cirloc_shared.bundle import HEAD, Bundle, Manifest
 from cirloc_shared.calibration import Calibration, by_name, nan_median, receiver_effects
-from cirloc_shared.columns import Bursts
+from cirloc_shared.columns import Bursts, LinkFits
 from cirloc_shared.litert import Runner
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 
@@ -24,6 +24,8 @@ ENOUGH_PLACES = 30
 LEAST_PLACES, PATIENCE_S = 4, 30.0
 """After so long, a newcomer makes do with fewer places."""
 STEPS = 10
+MOST_MISFIT = 3.0
+"""A newcomer whose links fit so many times worse than the others' is not where it should be."""
 LEAST_REFERENCE_BURSTS = 10
 
 
@@ -100,6 +102,9 @@ def _offsets(
     fixes = head(others[enough], offset_m / LIGHT_M_PER_S)
     sample, position = sample[enough][fixes.located], fixes.position[fixes.located]
 
+    if not len(sample):
+        return offset_m, np.zeros(count)
+
     # A first guess, from straight lines: cables differ by far more than the head could bridge.
     assert manifest.site.positions is not None
     distance_m = np.linalg.norm(position[:, None] - manifest.site.positions, axis=2)
@@ -110,12 +115,24 @@ def _offsets(
     cells = np.column_stack([sample.tag, np.floor(position[:, :2] / CELL_M)])
     _, place, visits = np.unique(cells, axis=0, return_inverse=True, return_counts=True)
     share = 1 / visits[place.reshape(-1, 1)]
-    for _ in range(STEPS if len(sample) else 0):
+    for _ in range(STEPS):
         links = head(sample, offset_m / LIGHT_M_PER_S).links
         receiver, weight = links.receiver.ravel(), np.nan_to_num(links.weight * share).ravel()
         pull = np.bincount(receiver, weight * np.nan_to_num(links.residual_m).ravel(), count)
         offset_m = offset_m + pending * pull / (np.bincount(receiver, weight, count) + 1e-9)
-    return offset_m, (share * np.isfinite(late_m)).sum(axis=0)
+    places = (share * np.isfinite(late_m)).sum(axis=0)
+    return offset_m, places * _fit_well(links, pending)
+
+
+def _fit_well(links: LinkFits, pending: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """[receiver], by the median residual in units of its expected size."""
+    misfit = np.full((len(links), len(pending)), np.nan)
+    burst, slot = np.nonzero(links.weight > 0)
+    misfit[burst, links.receiver[burst, slot]] = np.abs(links.residual_m / links.late_m)[
+        burst, slot
+    ]
+    typical = nan_median(misfit[:, ~pending].reshape(-1, 1), 0)
+    return np.asarray(nan_median(misfit, 0) <= MOST_MISFIT * typical)
 
 
 def _arrivals_m(manifest: Manifest, bursts: Bursts, offset_m: Floats) -> Floats:
