@@ -1,0 +1,1 @@
+"""From tracks to events: who is in which zone, and who has fallen silent."""
