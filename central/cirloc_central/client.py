@@ -1,20 +1,16 @@
-"""The Python client: positions from one server or from all shards, status and upgrades."""
+"""The Python client: positions and events from one server or all shards, status and upgrades."""
 
 import logging
-import queue
-import threading
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any, Self
-
-import grpc
+from typing import Any
 
 from cirloc_central import position_batches
+from cirloc_central.event_client import EventSubscription
 from cirloc_central.joining.burst_log import BurstIds, BurstLog, TimeLog
+from cirloc_central.streams import CONNECT_S, Streams, explained
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
 from cirloc_shared import channels, schema, wire
@@ -22,18 +18,15 @@ from cirloc_shared.address import DEFAULT_SERVER, Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
-from cirloc_shared.lasting_channel import LastingChannel
 from cirloc_shared.site import Point
 from cirloc_shared.status import ServerStatus
 from cirloc_shared.timebase import TimeBase
 
 log = logging.getLogger(__name__)
 
-CONNECT_S = 5.0
 UPGRADE_S = 60.0
 SLOWEST_BYTES_PER_S = 32_000
 """An upgrade may also take as long as its bundle needs on such a link."""
-_FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 @dataclass(slots=True)
@@ -73,6 +66,13 @@ class Client:
         request = pb.Subscription(tags=map(str, tags), late=late)
         return Subscription(self.servers, self._security, request, keep_repeats)
 
+    def events(
+        self, tags: Sequence[int | str] = (), after: int | str | None = None
+    ) -> EventSubscription:
+        """Events of `tags` from now on, or those `after` an event's bookmark; 0 gives all."""
+        bookmark = "" if after is None else str(after)
+        return EventSubscription(self.servers, self._security, list(map(str, tags)), bookmark)
+
     def status(self) -> list[ServerStatus]:
         """One for each server."""
         return [
@@ -107,23 +107,12 @@ class Client:
     def _call(self, stub: Any, method: str, request: Any, timeout_s: float) -> Iterator[Any]:
         for address in self.servers:
             channel = channels.open_channel(address, self._security, patient=True)
-            with channel, _explained(address):
+            with channel, explained(address):
                 reply = getattr(stub(channel), method)(request, timeout=timeout_s)
             yield reply
 
 
-@contextmanager
-def _explained(address: Address) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        problem = error.details()
-        if error.code() == grpc.StatusCode.UNAVAILABLE:
-            problem = f"no server answers, or its TLS differs from ours ({problem})"
-        raise CirlocError(f"{address}: {problem}") from error
-
-
-class Subscription:
+class Subscription(Streams[tuple[pb.PositionBatch, pb.Legend]]):
     """Merges the shards, drops repeats, and reconnects by itself. It is live once it is made."""
 
     def __init__(
@@ -137,30 +126,9 @@ class Subscription:
         self.gaps = 0  # streams that broke: what was published until they were back is missing
         self.missed = 0  # positions that a server skipped because we were too slow
         self.repeats = 0  # bursts that came again, from another server or run
-        self._channels = [LastingChannel(address, security, LocationsStub) for address in servers]
-        self._queue = queue.Queue[tuple[pb.PositionBatch, pb.Legend] | CirlocError | None](64)
-        self._closed = threading.Event()
+        self._request = request
         self._seen: BurstLog | None = None
-        outcomes = queue.Queue[CirlocError | None]()
-        for address, channel in zip(servers, self._channels, strict=True):
-            arguments = (address, channel, request, outcomes)
-            threading.Thread(target=self._follow, args=arguments, daemon=True).start()
-        for _ in servers:
-            if error := outcomes.get():
-                self.close()
-                raise error
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """End the iteration. It may be called from another thread."""
-        self._closed.set()
-        for channel in self._channels:
-            channel.close()
+        super().__init__(servers, security, self._batches_from, self._note_break)
 
     def __iter__(self) -> Iterator[Position]:
         for batch, legend in self.batches():
@@ -186,21 +154,11 @@ class Subscription:
 
     def batches(self) -> Iterator[tuple[Positions, pb.Legend]]:
         """Positions as arrays, which keeps up with any rate, and what their `used` refers to."""
-        while not (self._closed.is_set() and self._queue.empty()):
-            try:
-                item = self._queue.get(timeout=0.1)
-            except queue.Empty:
-                continue
-            if isinstance(item, CirlocError):
-                raise item
-            if item is None:
-                self.gaps += 1
-                continue
-            batch, legend = item
-            self.missed += batch.missed
-            positions = self._fresh(position_batches.unpack(batch, legend), legend)
-            if len(positions):
-                yield positions, legend
+        for batch, legend in self._items():
+            if batch.tag:
+                self.missed += batch.missed
+                if len(positions := self._fresh(position_batches.unpack(batch, legend), legend)):
+                    yield positions, legend
 
     def _fresh(self, positions: Positions, legend: pb.Legend) -> Positions:
         if self._seen is None:
@@ -214,45 +172,12 @@ class Subscription:
         self.repeats += len(fresh) - int(fresh.sum())
         return positions if self._keep_repeats or fresh.all() else positions[fresh]
 
-    def _follow(
-        self,
-        address: Address,
-        channel: LastingChannel,
-        request: pb.Subscription,
-        outcomes: "queue.Queue[CirlocError | None]",
-    ) -> None:
-        give_up_s: float | None = time.monotonic() + CONNECT_S
-        while not self._closed.is_set():
-            legend = None
-            try:
-                with _explained(address):
-                    for batch in channel.stub().Subscribe(request):
-                        legend = batch.legend if batch.HasField("legend") else legend
-                        if give_up_s:
-                            outcomes.put(give_up_s := None)
-                        if legend and batch.tag:
-                            self._put((batch, legend))
-            except ValueError:  # the channel is closed
-                return
-            except CirlocError as error:
-                code = error.__cause__.code()  # type: ignore[union-attr]
-                if give_up_s and (
-                    code != grpc.StatusCode.UNAVAILABLE or time.monotonic() > give_up_s
-                ):
-                    outcomes.put(error)
-                    return
-                if code in _FINAL:
-                    self._put(error)
-                    return
-            if legend and not self._closed.is_set():
-                log.warning(
-                    "the stream from %s broke; positions are missing until it is back", address
-                )
-                self._put(None)
-            self._closed.wait(channels.RECONNECT_S)
+    def _batches_from(self, stub: Any) -> Iterator[tuple[pb.PositionBatch, pb.Legend]]:
+        legend = pb.Legend()
+        for batch in stub.Subscribe(self._request):
+            legend = batch.legend if batch.HasField("legend") else legend
+            yield batch, legend
 
-    def _put(self, item: tuple[pb.PositionBatch, pb.Legend] | CirlocError | None) -> None:
-        while not self._closed.is_set():
-            with suppress(queue.Full):
-                self._queue.put(item, timeout=0.1)
-                return
+    def _note_break(self, address: Address) -> None:
+        log.warning("the stream from %s broke; positions are missing until it is back", address)
+        self.gaps += 1

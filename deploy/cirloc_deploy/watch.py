@@ -1,4 +1,4 @@
-"""Positions as JSON lines."""
+"""Positions or events as JSON lines."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.client import Subscription
+from cirloc_central.event_client import EventSubscription
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.columns import Positions
 
@@ -26,9 +27,7 @@ _LINE = (
 
 def watch(subscription: Subscription, count: int | None) -> None:
     """Print until `count` positions have come, or until SIGINT or SIGTERM."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: sys.exit(0))
-    log.info("subscribed")
+    _begin()
     missed = 0
     for positions, legend in subscription.batches():
         if subscription.missed > missed:
@@ -37,6 +36,24 @@ def watch(subscription: Subscription, count: int | None) -> None:
         print(json_lines(positions[:count], legend), end="", flush=True)
         if count and (count := count - len(positions)) <= 0:
             return
+
+
+def watch_events(subscription: EventSubscription, count: int | None) -> None:
+    """Print until `count` events have come, or until SIGINT or SIGTERM."""
+    _begin()
+    for events, names in subscription.batches():
+        for document in events[:count].documents(names):
+            document["bookmark"] = subscription.bookmark(int(document["id"]))
+            sys.stdout.write(json.dumps(document, separators=(",", ":")) + "\n")
+        sys.stdout.flush()
+        if count and (count := count - len(events)) <= 0:
+            return
+
+
+def _begin() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    log.info("subscribed")
 
 
 def json_lines(positions: Positions, legend: pb.Legend) -> str:

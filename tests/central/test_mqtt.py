@@ -18,11 +18,13 @@ from cirloc_central import client
 from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs import mqtt
 from cirloc_central.outputs.mqtt import Mqtt
+from cirloc_central.zones.feed import EventFeed
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.tag_addresses import tag_id
 from tests.outputs import MANIFEST, SITE, positions, until
 from tests.support import free_port, replay
+from tests.zones import Archive, entries
 
 MOSQUITTO = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
 
@@ -157,6 +159,39 @@ def test_a_frozen_broker_blocks_nothing(broker, monkeypatch):
         until(lambda: output.publish(part, MANIFEST) or output.unsent > before + 2000, 9)
         broker.process.send_signal(signal.SIGCONT)
         reach(broker, output, 2)
+
+
+@pytest.mark.faults
+def test_events_reach_the_broker_after_a_run_without_it(broker, tmp_path):
+    archive, heard, reader = Archive(), [], Client(CallbackAPIVersion.VERSION2)
+    reader.on_subscribe = lambda *_: heard.append(None)
+    reader.on_message = lambda _c, _u, m: heard.append((m.topic, m.qos, json.loads(m.payload)))
+    reader.connect("127.0.0.1", broker.port)
+    reader.subscribe("cirloc/events/#", qos=1)
+    reader.loop_start()
+    until(lambda: heard)
+    heard.clear()
+
+    def run(url, tags, meanwhile):
+        feed = EventFeed(archive, time.time_ns())
+        with closing(Mqtt(url)) as output:
+            output.follow(feed, MANIFEST, tmp_path)
+            archive.store(feed.add(entries(tags), time.time_ns(), 0))
+            feed.show_stored(0)
+            meanwhile()
+
+    def bookmark_is_last():
+        return int((tmp_path / "_mqtt-bookmark").read_text()) >= archive.stored_event_id
+
+    run(broker.url, [1], lambda: until(bookmark_is_last))
+    with socket.create_server(("127.0.0.1", 0)) as mute:  # a broker that never answers
+        run(f"mqtt://127.0.0.1:{mute.getsockname()[1]}", range(2, 250), lambda: None)
+    run(broker.url, [250], lambda: until(lambda: len(heard) >= 250))
+    reader.disconnect()
+    assert [event["tag"] for _, _, event in heard] == list(range(1, 251))
+    first = {"event": "enter", "zone": "dock/#", "tag": 1, "name": "forklift", "source": "hall"}
+    first |= {"time": "2027-01-15T08:00:00.123456Z", "id": str(archive.events.id[0])}
+    assert heard[0] == ("cirloc/events/1", 1, first)
 
 
 def test_tls_and_credentials(broker, tmp_path, caplog):

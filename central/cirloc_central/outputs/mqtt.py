@@ -1,4 +1,4 @@
-"""Tracked positions as omlox Location messages, published to an MQTT broker."""
+"""Tracked positions as omlox Location messages, and events, for an MQTT broker."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -18,17 +19,21 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from cirloc_central.address_book import AddressBook
 from cirloc_central.outputs.inbox import Inbox, Latest
+from cirloc_central.outputs.mqtt_events import MqttEvents
 from cirloc_central.outputs.password import read_password
+from cirloc_central.zones.feed import EventFeed
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.columns import Positions
 from cirloc_shared.errors import CirlocError
+from cirloc_shared.events import Events
 from cirloc_shared.hosts import is_host
 from cirloc_shared.site import Site
 
 log = logging.getLogger(__name__)
 
 TOPIC = "/omlox/json/location_updates/pub/"
+EVENT_TOPIC = "cirloc/events/"
 DEFAULT_RATE_HZ = 1.0
 MAX_RATE_HZ = 20.0
 PERIOD_S = 0.025
@@ -43,7 +48,7 @@ class Mqtt:
     """Publishes each tag's newest position, at most `rate_hz` times a second.
 
     `url` is `mqtts://[USER@]HOST[:PORT]`, or `mqtt://` for no TLS, which off loopback needs
-    `insecure`. Nothing is queued for a broker that is away: a stale position would mislead.
+    `insecure`. No position is queued for a broker that is away: a stale one would mislead.
     """
 
     name = "mqtt"
@@ -59,7 +64,10 @@ class Mqtt:
     ) -> None:
         if not 0 < rate_hz <= MAX_RATE_HZ:
             raise CirlocError(f"the MQTT rate must be above 0 and at most {MAX_RATE_HZ:g} a second")
-        self._client, self._broker = _client(url, password_file, ca_file, insecure)
+        self._new_client = partial(_client, url, password_file, ca_file, insecure)
+        self._client, self._broker = self._new_client()
+        self._clients: list[Client] = []
+        self._events: MqttEvents | None = None
         self._interval_s, self._book = 1 / rate_hz, book
         self._inbox = Inbox(MAX_WAITING)
         self._site: Site | None = None
@@ -71,9 +79,7 @@ class Mqtt:
         )
         self._client.on_disconnect = lambda *_: self._report(self._problem or "hung up")
         self._client.on_connect_fail = lambda *_: self._report(f"is out of reach: {_cause()}")
-        self._client.reconnect_delay_set(1, 2)
-        self._client.connect_async(self._broker.host, self._broker.port, keepalive=10)
-        self._client.loop_start()
+        self._connect(self._client)
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
         self._thread.start()
 
@@ -86,14 +92,40 @@ class Mqtt:
         self._site = manifest.site
         self._inbox.put(positions)
 
+    def follow(self, feed: EventFeed, manifest: Manifest, history_folder: Path | None) -> None:
+        """Send the events of `feed` too."""
+        self._site, (client, _) = manifest.site, self._new_client()
+        self._events = MqttEvents(client, feed, self._event_messages, history_folder)
+        self._connect(client)
+
+    def publish_events(self, events: Events, manifest: Manifest) -> None:
+        """They are sent once the feed shows them."""
+        self._site = manifest.site
+
     def close(self) -> None:
         self._stop.set()
         self._thread.join()
-        self._client.disconnect()
-        # This waits for the client's thread, which a stuck broker can hold for many seconds.
-        closing = threading.Thread(target=self._client.loop_stop, daemon=True)
-        closing.start()
-        closing.join(0.5)
+        if self._events:
+            self._events.close()
+        for client in self._clients:
+            client.disconnect()
+            # This waits for the client's thread, which a stuck broker can hold for many seconds.
+            closing = threading.Thread(target=client.loop_stop, daemon=True)
+            closing.start()
+            closing.join(0.5)
+
+    def _connect(self, client: Client) -> None:
+        client.reconnect_delay_set(1, 2)
+        client.connect_async(self._broker.host, self._broker.port, keepalive=10)
+        client.loop_start()
+        self._clients.append(client)
+
+    def _event_messages(self, events: Events) -> Iterator[tuple[str, str]]:
+        site, addresses = self._site, self._book.addresses if self._book else {}
+        assert site
+        for event in events.documents(site.tag_names):
+            topic = f"{EVENT_TOPIC}{addresses.get(event['tag'], event['tag'])}"
+            yield topic, json.dumps(event | {"source": site.name})
 
     def _report(self, problem: str) -> None:
         if problem != self._problem and not self._stop.is_set():

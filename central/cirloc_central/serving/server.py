@@ -19,6 +19,7 @@ from cirloc_central.serving.monitor import Monitor
 from cirloc_central.serving.state import State
 from cirloc_central.serving.subscribers import Subscribers
 from cirloc_central.serving.upgrades import Upgrades
+from cirloc_central.serving.zone_events import ZoneEvents
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos import cirloc_pb2_grpc as rpc
 from cirloc_shared.status import Alarm, ServerStatus
@@ -46,8 +47,10 @@ class Server:
         self._engine, self._state, self._history, self._access = engine, state, history, access
         self._loop = asyncio.get_running_loop()
         self._ingest = Ingest(engine, access, self._arrived)
+        self.events = ZoneEvents(engine, history, self.outputs)
+        self.zones = self.events.watcher
         self._subscribers = Subscribers(
-            access, lambda: engine.current.bundle, engine.address_book, self._status
+            access, lambda: engine.current.bundle, engine.address_book, self._status, self.events
         )
         self._upgrades = Upgrades(engine, state, access)
         self._monitor = Monitor(engine, self._other_alarms, time.monotonic_ns())
@@ -70,7 +73,7 @@ class Server:
         reflection.enable_server_reflection(listed, server)
         await server.start()
         work = (self._watch(), self._acknowledge(), self._upgrades.calibrate_newcomers())
-        jobs = [asyncio.create_task(job) for job in work]
+        jobs = [asyncio.create_task(job) for job in (*work, self.events.run())]
         for job in jobs:
             job.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -109,6 +112,7 @@ class Server:
         published = engine.assembler.counts.published
         for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
+            self.zones.take(positions)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
@@ -155,7 +159,7 @@ class Server:
     def _status(self) -> ServerStatus:
         unsent = {output.name: output.unsent for output in self.outputs}
         unsent["subscribers"] = self._subscribers.unsent
-        status = self._monitor.status(len(self._subscribers.all), unsent, time.monotonic_ns())
+        status = self._monitor.status(self._subscribers.count, unsent, time.monotonic_ns())
         return replace(status, history=self._history.status) if self._history else status
 
 

@@ -123,4 +123,6 @@ def _other_outputs(
         from cirloc_central.outputs.mqtt import Mqtt
 
         files = (options.mqtt_password_file, options.mqtt_ca_file)
-        yield Mqtt(options.mqtt, options.mqtt_rate_hz, *files, options.insecure, book)
+        mqtt = Mqtt(options.mqtt, options.mqtt_rate_hz, *files, options.insecure, book)
+        mqtt.follow(server.events.feed, manifest, options.history)
+        yield mqtt

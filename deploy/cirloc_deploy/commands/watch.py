@@ -14,19 +14,32 @@ from cirloc_shared.console import ADDRESS, Command, security_options
     "--tag", "tags", multiple=True, metavar="ID|NAME|ADDRESS", help="Only this tag; repeatable."
 )
 @click.option("--late", is_flag=True, help="Also what is fused after an outage.")
-@click.option("--count", type=click.IntRange(1), help="Stop after so many positions.")
+@click.option("--events", is_flag=True, help="Print enter, leave, lost and found, not positions.")
+@click.option(
+    "--after", metavar="BOOKMARK", help="With --events: go on after this one; 0 gives all."
+)
+@click.option("--count", type=click.IntRange(1), help="Stop after so many lines.")
 @security_options
 def command(
     servers: tuple[Address, ...],
     tags: tuple[str, ...],
     late: bool,
+    events: bool,
+    after: str | None,
     count: int | None,
     tls: Path | None,
     insecure: bool,
 ) -> None:
-    """Print positions as JSON lines, from one server or from every shard."""
+    """Print positions or events as JSON lines, from one server or from every shard."""
     from cirloc_central.client import Client
-    from cirloc_deploy.watch import watch
+    from cirloc_deploy.watch import watch, watch_events
 
-    with Client(*servers, tls=tls, insecure=insecure).subscribe(tags, late) as subscription:
-        watch(subscription, count)
+    if after is not None and not events:
+        raise click.UsageError("--after needs --events")
+    client = Client(*servers, tls=tls, insecure=insecure)
+    if events:
+        with client.events(tags, after) as news:
+            watch_events(news, count)
+    else:
+        with client.subscribe(tags, late) as subscription:
+            watch(subscription, count)
