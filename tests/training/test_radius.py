@@ -8,10 +8,13 @@ import pytest
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import TOO_FEW
 from cirloc_shared.recording import Measurements, Recording
+from cirloc_shared.site import Radio
 from cirloc_training.evaluation.metrics import errors_m, score
+from cirloc_training.links.first_day import first_day
 from cirloc_training.locate import Chain
 from cirloc_training.simulator import Antennas, Simulator, Track
 from cirloc_training.splits import held_out
+from tests.plants import PLANT, scored, traffic, walks
 from tests.support import HOLDOUT, SCENE
 from tests.surveys import changed
 
@@ -55,6 +58,14 @@ def test_the_radius_is_neither_narrow_nor_wide_for_tags_that_are_worn_or_carried
     error_m = errors_m(fixes, np.concatenate([each.position for each in labels]))
     assert fixes.located.mean() > 0.99
     assert 0.65 < np.nanquantile(error_m / fixes.radius_m, 0.95) < 1.2
+
+
+def test_the_radius_is_neither_narrow_nor_wide_for_uwb(tmp_path):
+    scene = replace(PLANT, radio=Radio(998.4e6, 63.8976e9, 32, 40, 6489.6e6, 499.2e6))
+    first_day(traffic(tmp_path / "traffic.h5", scene), tmp_path / "bundle")
+    metrics = scored(Chain(Bundle.read(tmp_path / "bundle")), walks(tmp_path / "walks.h5", scene))
+    assert 0.92 < metrics.radius_coverage < 0.985
+    assert metrics.confident_wrong <= MOST_WRONG
 
 
 def test_a_tag_outside_the_area_is_not_confidently_wrong(chain):

@@ -19,6 +19,14 @@ MAX_RADIUS_M = 50.0
 """A burst with a larger error radius is refused."""
 STRAY_SCALES = 4.0
 """A link strays if its residual is so many times the larger scale of its error."""
+UWB_TAP_M, NARROWBAND_TAP_M = 0.5, 1.5
+"""A radio whose taps lie between these lengths counts as partly UWB."""
+UWB_CUT_SHARE, MOST_CUT_M = 0.3, 0.2
+"""A UWB radio's radius loses this share, but no more than the second number.
+
+The network's margin is for narrow radios, and with it simulated UWB plants have 99% within the
+radius. Wide radii keep nearly all of it, since they stand for rare errors of metres.
+"""
 
 # The channels of the input `links` [burst, slot, channel]. The first three are the receiver's
 # coordinates, and its traits come last.
@@ -36,6 +44,16 @@ def slot_count(manifest: Manifest) -> int:
     return manifest.slots or min(MAX_SLOTS, len(manifest.site.receivers))
 
 
+def tap_m(manifest: Manifest) -> float:
+    """The length of a prepared tap."""
+    return LIGHT_M_PER_S / manifest.site.radio.sample_rate_hz * manifest.preparation.stride
+
+
+def uwb_share(manifest: Manifest) -> float:
+    """1 for a UWB radio, and 0 for a narrow one."""
+    return float(np.interp(tap_m(manifest), (UWB_TAP_M, NARROWBAND_TAP_M), (1, 0)))
+
+
 class HeadInputs:
     """Lays bursts out as the head takes them. Training uses it too."""
 
@@ -46,8 +64,8 @@ class HeadInputs:
         self._by_receiver[:, :RANGE] = site.positions
         for index, name in enumerate(site.names):
             self._by_receiver[index, TRAITS:] = manifest.traits.get(name, 0)
-        tap_m = LIGHT_M_PER_S / site.radio.sample_rate_hz * manifest.preparation.stride
-        self._burst = np.array([tap_m, manifest.usual_height_m, *site.z_range_m, 0], np.float32)
+        heights_m = manifest.usual_height_m, *site.z_range_m
+        self._burst = np.array([tap_m(manifest), *heights_m, 0], np.float32)
         self._tag_heights, self._height_m = TagHeights(site), manifest.height_m
 
     def __call__(
@@ -106,6 +124,7 @@ class LinkHead:
 
     def __init__(self, manifest: Manifest, run: Callable[..., Arrays]) -> None:
         self._inputs, self._run = HeadInputs(manifest), run
+        self._cut_share = UWB_CUT_SHARE * uwb_share(manifest)
         # All receivers run the same encoder, so their latents have one scale.
         scales = [(entry.scale, entry.zero_point) for entry in manifest.encoders.values()]
         self._scale, self._zero = np.array(scales[0] if scales else (1, 0), np.float32)
@@ -117,7 +136,8 @@ class LinkHead:
         out = self._run(**inputs)
         fix, fits = out["fix"], out["fits"]
         links = LinkFits(bursts.receiver, fits[..., :3], *fits.transpose(2, 0, 1)[3:])
-        radius_m = np.maximum(fix[:, 3], _discord_m(links, bursts.heard))
+        radius_m = fix[:, 3] - np.minimum(self._cut_share * fix[:, 3], MOST_CUT_M)
+        radius_m = np.maximum(radius_m, _discord_m(links, bursts.heard))
         trusted = (radius_m <= MAX_RADIUS_M) & np.isfinite(fix.sum(axis=1))
         refusal = np.where(trusted, LOCATED, HOPELESS_GEOMETRY).astype(np.uint8)
         return Fixes(fix[:, :3].copy(), radius_m, fix[:, 4].copy(), refusal, links)

@@ -58,7 +58,7 @@ def command(
         )
     if "traffic" in errors_m:
         lines.append(
-            f"On traffic that was left out, the error radii suggest a mean error of "
+            f"On traffic that was left out, the mean error seems to be "
             f"{errors_m['traffic']:.2f} m. No true position has checked that."
         )
     if manifest.height_m is not None:

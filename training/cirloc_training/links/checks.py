@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
+from cirloc_central.locating.link_head import uwb_share
 from cirloc_training.links import smoothing
 from cirloc_training.links.fits import CorrectedLinks, Floats, place_shares
 from cirloc_training.links.model import LinkModel
@@ -21,6 +22,13 @@ MOST_CREDIT = 0.15
 """Less scatter makes up for so much misfit. A model that puts all tags in one place has none."""
 ERROR_OF_RADIUS = 0.4
 """The mean error over the mean 95% radius, as measured on a ray-traced plant."""
+ERROR_OF_SCATTER = 1.3
+"""Over the fixes' mean distance from their tracks, it is 1.1 to 1.5 on simulated UWB plants.
+
+Their mean radius tells less: it is mostly that of a few wide ones.
+"""
+QUICK_S, MOVING_M_PER_S, LEAST_MOVING = 0.25, 0.3, 1 / 3
+"""Scatter shows the error only if this share of the bursts is of tags that send often and move."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +37,7 @@ class Scores:
 
     survey_error_m: float | None
     traffic_misfit: float | None  # the links' mean negative log-likelihood on smoothed tracks
-    traffic_error_m: float | None  # what the radii let one expect
+    traffic_error_m: float | None  # what the radii or the scatter let one expect
     traffic_scatter_m: float = 1.0  # the fixes' mean distance from those tracks
 
     @classmethod
@@ -50,6 +58,8 @@ class Scores:
             misfit, scatter_m = np.average([each, apart_m], 1, shares).tolist()
             located = fixes.radius_m[fixes.located]
             expected_m = ERROR_OF_RADIUS * float(located.mean()) if len(located) else None
+            if uwb_share(model.manifest) == 1 and _moving_share(left_out, position) > LEAST_MOVING:
+                expected_m = ERROR_OF_SCATTER * float(apart_m.mean())
         return cls(error_m, misfit, expected_m, scatter_m)
 
     def beat(self, earlier: "Scores") -> bool:
@@ -59,6 +69,13 @@ class Scores:
             (self.traffic_misfit and self.traffic_misfit - calmer, earlier.traffic_misfit),
         ]
         return all(new < old for new, old in pairs if new is not None and old is not None)
+
+
+def _moving_share(seen: Observations, position: Floats) -> float:
+    order = np.lexsort((seen.time_s, seen.bursts.tag))
+    step_s, step_m = np.diff(seen.time_s[order]), np.hypot(*np.diff(position[order, :2], axis=0).T)
+    quick = (np.diff(seen.bursts.tag[order]) == 0) & (step_s < QUICK_S)
+    return np.count_nonzero(quick & (step_m > MOVING_M_PER_S * step_s)) / len(seen)
 
 
 def covered_share(receivers: Floats, position: Floats) -> float:

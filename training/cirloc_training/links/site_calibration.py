@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cirloc_central.locating.link_head import Arrays, LinkHead
+from cirloc_central.locating.link_head import Arrays, LinkHead, tap_m
 from cirloc_shared.bundle import Manifest
 from cirloc_shared.calibration import Calibration, by_name, nan_median, receiver_effects
 from cirloc_shared.errors import CirlocError
@@ -63,9 +63,8 @@ def calibrated(
         manifest = _with_usual_height(manifest, run, others, np.nan_to_num(found.offset_m))
         found = fit_offsets(manifest, LinkHead(manifest, run), groups, earlier_m)
 
-    tap_m = LIGHT_M_PER_S / site.radio.sample_rate_hz * manifest.preparation.stride
     doubt_m = float(np.median(found.doubt_m[~np.isnan(found.offset_m)]))
-    if not doubt_m <= MAX_DOUBT_TAPS * tap_m + MAX_DOUBT_M:
+    if not doubt_m <= MAX_DOUBT_TAPS * tap_m(manifest) + MAX_DOUBT_M:
         raise CirlocError(
             f"these bursts leave the receivers' timing offsets in doubt by {doubt_m:.1f} m; record "
             "tags that move through more of the site, or add reference tags"

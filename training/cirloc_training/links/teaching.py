@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cirloc_central.locating.link_head import slot_count
+from cirloc_central.locating.link_head import slot_count, uwb_share
 from cirloc_shared.calibration import Calibration
 from cirloc_training.fit import Cycle, Trainer, muon
 from cirloc_training.links import smoothing
@@ -48,6 +48,8 @@ TRAFFIC = Lesson(
     jitter_m=0.1,
     shadow_share=0.3,
 )
+UWB_BLUR_M2 = 0.0002
+"""No link's error is learned as less than the labels' blur, and UWB links err by centimetres."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,8 @@ def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) ->
         # Where a tag has rested, it must not outweigh the places that it has only passed.
         chance = np.sqrt(place_shares(seen.bursts.tag, seen.position, CELL_M))
         examples = Examples.of(seen, own, card.radio)
+        less_m2 = max(lesson.blur_m2 - UWB_BLUR_M2, 0) * uwb_share(manifest)
+        lesson = replace(lesson, blur_m2=lesson.blur_m2 - less_m2)
         return Source(examples, seen.windows, lesson, chance / chance.sum())
 
     if len(course.survey):
