@@ -12,7 +12,7 @@ from cirloc_shared.calibration import Calibration
 from cirloc_shared.columns import LOCATED, UNLIKE_SURVEY, Columns, Records, Tracks
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.site import Receiver, ReferenceTag, Site
-from cirloc_shared.timebase import TimeBase, unwrap
+from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase, unwrap
 from tests.virtual.plan import BEACONS
 
 BURST, RECEIVER, NEEDS, VERSION = range(4)
@@ -22,6 +22,8 @@ CABLE_TICKS = 7
 FIRST_BEACON = 900
 SYNC_S = 100e-9
 """No link of a free clock may be further from the others of its burst."""
+MOST_DOUBTS = 10
+"""Nor further than so many times the standard error that is claimed for the worst of them."""
 
 
 @cache
@@ -70,6 +72,7 @@ class Fixes(Columns):
     radius_m: np.ndarray
     z_radius_m: np.ndarray
     refusal: np.ndarray
+    apart_m: np.ndarray  # the most by which two links' times differ, beyond their rounding
 
     @property
     def located(self):
@@ -96,7 +99,16 @@ class Fuser:
         assert (empty | (apart <= self._most_apart)).all(), "links of two clocks are mixed"
         enough = bursts.heard.sum(axis=1) >= first[:, 0, NEEDS]
         refusal, radius_m = np.where(enough, LOCATED, UNLIKE_SURVEY), first[:, 0, NEEDS]
-        return Fixes(first[:, 0, :3], radius_m, radius_m, refusal.astype(np.uint8))
+        ticks = (apart * bursts.heard).max(axis=1) - (2 << self._base.shift)
+        apart_m = ticks / self._base.rate_hz * LIGHT_M_PER_S
+        return Fixes(first[:, 0, :3], radius_m, radius_m, refusal.astype(np.uint8), apart_m)
+
+
+def with_doubt(fixes, doubt_m):
+    assert (fixes.apart_m < MOST_DOUBTS * doubt_m.max(axis=1)).all(), (
+        "a clock errs beyond its doubt"
+    )
+    return fixes
 
 
 class Tracker:
@@ -139,6 +151,6 @@ def installed():
     with ExitStack() as stack:
         stack.enter_context(patch("cirloc_edge.changeover.Encoder", Encoder))
         parts = {"Fuser": Fuser, "Tracker": Tracker, "Misfit": Idle}
-        parts["with_doubt"] = lambda fixes, doubt_m: fixes
+        parts["with_doubt"] = with_doubt
         stack.enter_context(patch.multiple("cirloc_central.locating.pipeline", **parts))
         yield

@@ -154,11 +154,16 @@ class ClockFilter:
             offset, rate, change = self._state[receiver].T / LIGHT_M_PER_S
             elapsed_s = own_s - offset - rate * own_s - change * own_s**2 / 2
             # A host that was held up errs for all links alike, and restarted counters do not.
-            for credible in (np.abs(elapsed_s - host_elapsed_s) < HOST_ERROR_S, member):
-                middle_s, fits = self._agreeing(receiver, elapsed_s, member & credible)
-                fits &= fits.sum() > 1 or (member.sum() == 1 and credible is not member)
-                if fits.any():
+            credible = member & (np.abs(elapsed_s - host_elapsed_s) < HOST_ERROR_S)
+            for among in (credible, member):
+                middle_s, fits = self._agreeing(receiver, elapsed_s, among)
+                if fits.sum() > 1:
                     break
+            else:  # the only link that has not jumped carries site time on
+                middle_s, fits = (
+                    float(elapsed_s[credible.argmax()]),
+                    credible & (credible.sum() == 1),
+                )
             self._strikes[receiver[member & ~fits]] += JUMP_STRIKES
             if fits.any():
                 return group, base.ticks(middle_s), fits

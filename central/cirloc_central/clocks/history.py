@@ -105,18 +105,17 @@ class ClockHistory:
         """
         if self.latest is None:
             return None
-        base, columns, last = self._base, self._columns, self._count - 1
-        index = last if host_s >= self.latest.host_s else int(self._before(np.array(host_s)))
-        trusted = columns["trusted"][:, receiver]
+        index, last = self._index(host_s), self._count - 1
+        trusted = self._columns["trusted"][:, receiver]
         for each in (index, last) if trusted[index] or not trusted[last] else (last, index):
-            since_s = host_s - columns["host_s"][each]
-            settled = trusted[each] or abs(since_s) < UNSETTLED_S
-            if columns["group"][each, receiver] != NO_GROUP and settled:
-                ticks = counter - int(columns["counter"][each, receiver])
-                own_s = unwrap(ticks, base.ticks(since_s), base.bits) / base.rate_hz
-                elapsed_s = _site_seconds(own_s, *columns["state"][each, receiver].tolist())
-                if abs(elapsed_s - since_s) < HOST_ERROR_S:
-                    return (int(columns["site_time"][each]) + base.ticks(elapsed_s)) & base.mask
+            if (site_time := self._by_snapshot(each, host_s, receiver, counter)) is not None:
+                return site_time
+        return None
+
+    def as_known_then(self, host_s: float, receiver: int, counter: int) -> int | None:
+        """The same, but only if the beacons before it had settled that clock."""
+        if self.latest and self._columns["trusted"][index := self._index(host_s), receiver]:
+            return self._by_snapshot(index, host_s, receiver, counter)
         return None
 
     def is_known_since(self, receiver: int, host_s: float) -> bool:
@@ -132,6 +131,22 @@ class ClockHistory:
         return np.where(
             latest.trusted, _doubt_m(latest.covariance, latest.wander, elapsed_s), np.nan
         )
+
+    def _index(self, host_s: float) -> int:
+        is_new = self.latest and host_s >= self.latest.host_s
+        return self._count - 1 if is_new else int(self._before(np.array(host_s)))
+
+    def _by_snapshot(self, index: int, host_s: float, receiver: int, counter: int) -> int | None:
+        base, columns, at = self._base, self._columns, (index, receiver)
+        since_s = host_s - columns["host_s"][index]
+        settled = columns["trusted"][at] or abs(since_s) < UNSETTLED_S
+        if columns["group"][at] == NO_GROUP or not settled:
+            return None
+        ticks = unwrap(counter - int(columns["counter"][at]), base.ticks(since_s), base.bits)
+        elapsed_s = _site_seconds(ticks / base.rate_hz, *columns["state"][at].tolist())
+        if abs(elapsed_s - since_s) >= HOST_ERROR_S:
+            return None
+        return (int(columns["site_time"][index]) + base.ticks(elapsed_s)) & base.mask
 
     def _before(self, host_s: Floats) -> NDArray[np.intp]:
         after = self._columns["host_s"][: self._count].searchsorted(host_s, "right")

@@ -21,6 +21,7 @@ RUN_UP_S = 5.0
 """A filter that starts in the past runs through so many seconds of beacons before it is used."""
 SETTLING_S = 2.0
 """For so long after the last late beacon, the live filter may still know less than a new one."""
+ENOUGH_LINKS = 4  # for any head
 LEAST_BEACON_HZ, COUNTED_S = 2.0, 10.0
 """A receiver hears too few beacons if it has heard less than the first over about the second."""
 
@@ -74,7 +75,8 @@ class LiveClocks:
         timed = self._live(host_s, joined.receiver, own, heard)
         late = ~reference & (host_s < self._last_late_s + SETTLING_S)
         if first_try:  # live bursts wait for the second filter only if they must
-            late &= 2 * timed.known.sum(axis=1) <= joined.links()
+            known, links = timed.known.sum(axis=1), joined.links()
+            late &= (2 * known <= links) | (known < np.minimum(links, ENOUGH_LINKS))
         if late.any():
             history = self._gone_through(host_s[late].min(), host_s[late].max())
             again = history(host_s[late], joined.receiver[late], own[late], heard[late])

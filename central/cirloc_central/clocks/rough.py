@@ -75,8 +75,10 @@ class RoughClocks:
         """Follow the clocks through the bursts that are whole."""
         if not self._waiting:
             return
-        reached_s = self._reached_s[self._reached_s >= self._reached_s.max() - 2 * PATIENCE_S]
-        until_s = reached_s[reached_s >= np.median(reached_s) - PATIENCE_S].min() - APART_S
+        second_s = np.sort(self._reached_s)[-2:][0]  # one receiver alone makes no burst
+        reached_s = self._reached_s[self._reached_s >= second_s - 2 * PATIENCE_S]
+        until_s = reached_s[reached_s >= np.median(reached_s) - PATIENCE_S].min()
+        until_s = min(until_s, second_s) - APART_S
         if all(part.time_s.min(initial=np.inf) > until_s for part in self._waiting):
             return
         links = _Links.concatenate(self._waiting)

@@ -148,7 +148,7 @@ class Timeline:
             clock.origin_ns += max(-most_ns, min(late_ns, most_ns))
             clock.followed_ns = now_ns
             return clock, time
-        if abs(late_ns) <= SAME_SHIFT_NS:
+        if abs(late_ns) <= SAME_SHIFT_NS or self.base.free_clocks:  # those come in site time
             clock = Clock(clock.shift, clock.origin_ns + late_ns, now_ns)
         else:  # a reset: site time goes on from where the site's clock has it
             site = self._site or clock

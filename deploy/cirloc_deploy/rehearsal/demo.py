@@ -103,7 +103,9 @@ def demo(
     fixes = Fixes.without_links(
         got.position, got.radius_m, got.z_radius_m, np.zeros(len(got), np.uint8)
     )
-    errors = score(fixes, truth[outcome.row[outcome.burst]])
+    # On free clocks, only its time tells which burst a position is of.
+    paired = ~(got.time_in_doubt & free)
+    errors = score(fixes[paired], truth[outcome.row[outcome.burst[paired]]])
     latency_ms = float(np.median(outcome.latency_s)) * 1e3 if len(got) else None
     figures = (errors.mae_m, errors.cep_m, errors.ce95_m, latency_ms)
     return Result(len(outcome.row), len(got), *figures, source is None)
