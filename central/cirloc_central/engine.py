@@ -9,6 +9,7 @@ from cirloc_central.clocks.intake import FreeIntake
 from cirloc_central.joining.assembler import Assembler, Sender
 from cirloc_central.joining.locator import Fused
 from cirloc_central.joining.memory import Memory, Recalled
+from cirloc_central.joining.pacer import Pacer
 from cirloc_central.joining.receipts import Stored
 from cirloc_central.joining.timeline import Timeline
 from cirloc_central.locating.pipeline import Pipeline
@@ -48,6 +49,7 @@ class Engine:
         self.current = pipeline
         self.sessions: dict[Sender, Session] = {}
         self.address_book = AddressBook(pipeline.manifest.site)
+        self.pacer = Pacer(len(pipeline.names))
         self.late_positions = 0
         self._pipelines = {pipeline.bundle.encoder_id: pipeline}
         self._replaced_ns: dict[str, int] = {}  # by encoder id, the earliest first
@@ -66,7 +68,9 @@ class Engine:
         if old := self.sessions.get(Sender(hello.receiver, hello.shard)):
             old.end("")  # the agent has given it up
         turn = self.current.index[hello.receiver]
-        session = Session(hello, self.assembler, self._timeline, turn, now_ns, self._intake)
+        session = Session(
+            hello, self.assembler, self._timeline, self.pacer, turn, now_ns, self._intake
+        )
         if self._intake:
             self._intake.forget(session.sender)
         self.sessions[session.sender] = session
@@ -105,11 +109,15 @@ class Engine:
         """Fuse what is ready. Each part is all live or all late. UTC is `clock() + to_utc_ns`."""
         if self._intake:
             self._intake.step(clock())
+        for progress in self.assembler.progress.values():
+            progress.period_ns = self.pacer.longest_ns
         for encoder_id, fused in self.assembler.step(clock):
             pipeline, late = self._pipelines[encoder_id], fused.late
             for part in [fused[late], fused[~late]] if late.any() else [fused]:
                 if len(part):
                     yield self._positions(pipeline, part, to_utc_ns), pipeline.bundle
+        for sender in self.assembler.to_ask:
+            self.sessions[sender].ask()
         for sender in self.assembler.release_backlogs():
             self.sessions[sender].send_ack()
 
@@ -124,7 +132,11 @@ class Engine:
             self.sessions[sender].owes_ack = True
 
     def tidy(self, now_ns: int) -> None:
-        """End what has timed out. Call it about twice a second."""
+        """Set the pace, and end what has timed out. Call it about twice a second."""
+        lag_ns = max((each.lag_ns for each in self.assembler.progress.values()), default=0)
+        if self.pacer.update(len(self.current.names), lag_ns):
+            for session in self.sessions.values():
+                session.send_ack()
         changed_ns = max(self._replaced_ns.values(), default=0)
         for session in list(self.sessions.values()):
             session.check_answer(now_ns)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from cirloc_central.clocks.intake import FreeIntake
 from cirloc_central.joining.assembler import Assembler, Sender
+from cirloc_central.joining.pacer import Pacer
 from cirloc_central.joining.timeline import Stamp, Timeline
 from cirloc_central.joining.untimed import UntimedStream
 from cirloc_protos import cirloc_pb2 as pb
@@ -23,6 +24,8 @@ UNTIMED_SILENCE_NS = 3_000_000_000
 MOST_AGE_TICKS = 1 << 59
 """Weeks. It keeps site time inside an int64, whatever a batch claims."""
 
+_ASK = pb.Down(ask=pb.Empty())
+
 
 class Session:
     """`notify` is called whenever there is a message to send, or the session has ended."""
@@ -32,6 +35,7 @@ class Session:
         hello: pb.Hello,
         assembler: Assembler,
         timeline: Timeline,
+        pacer: Pacer,
         turn: int,
         now_ns: int,
         intake: FreeIntake | None = None,
@@ -48,7 +52,7 @@ class Session:
         self.owes_ack = False
         backlog_s = min(hello.backlog_s or DEFAULT_BACKLOG_S, MOST_BACKLOG_S)
         self._receipts = assembler.connect(self.sender, backlog_s * 10**9, now_ns)
-        self._assembler, self._unpacker = assembler, wire.Unpacker()
+        self._assembler, self._pacer, self._unpacker = assembler, pacer, wire.Unpacker()
         self._add = (intake or assembler).add
         self._untimed = None if hello.HasField("ping") else UntimedStream(timeline)
         self._most_age_ns = round(MOST_AGE_TICKS / timeline.base.rate_hz * 1e9)
@@ -63,6 +67,7 @@ class Session:
         if not self._outgoing:
             return None
         if (message := self._outgoing.popleft()) is None:
+            self._receipts.ack.period_us = self._pacer.period_ns // 1000
             message, self.owes_ack = pb.Down(ack=self._receipts.ack), False
         return message
 
@@ -93,6 +98,11 @@ class Session:
     def send_ack(self) -> None:
         if all(message is not None for message in self._outgoing):
             self._send(None)
+
+    def ask(self) -> None:
+        """Have a resting agent send its watermark."""
+        if _ASK not in self._outgoing:
+            self._send(_ASK)
 
     def offer(self, bundle: Bundle, now_ns: int) -> None:
         """Have the agent test its encoder of `bundle`. The answer will be in `verdict`."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.outbox import Batch
+from cirloc_edge.pace import Pace
 from cirloc_edge.sources import Reading
 from cirloc_shared import wire
 from cirloc_shared.budget import Budget
@@ -34,8 +35,8 @@ class Batched:
 class Batcher:
     """There is a changeover for each shard; a tag's shard is its id modulo their number."""
 
-    def __init__(self, changeovers: Sequence[Changeover], budget: Budget) -> None:
-        self._changeovers, self._budget = changeovers, budget
+    def __init__(self, changeovers: Sequence[Changeover], pace: Pace, budget: Budget) -> None:
+        self._changeovers, self._pace, self._budget = changeovers, pace, budget
         manifest = changeovers[0].current.manifest
         self._base = TimeBase.of(manifest.site.radio)
         self._epochs = Epochs(self._base)
@@ -43,15 +44,21 @@ class Batcher:
         self._spoke_ns = 0
 
     def __call__(self, reading: Reading | None, since_ns: int, now_ns: int) -> list[Batched]:
-        """`reading` holds what has arrived between these two readings of the host's clock."""
+        """A result for each shard, or none if there is nothing to send.
+
+        `reading` holds what has arrived between these two readings of the host's clock.
+        """
         if reading is None or (reading.watermark is None and not len(reading.windows)):
             return self._silence(since_ns, now_ns)
         windows, self._spoke_ns, since_ns = reading.windows, now_ns, since_ns - reading.delay_ns
+        if not len(windows) and not self._pace.needs_heartbeat(now_ns):
+            return []
         ticks = int(windows.window_start[-1]) if reading.watermark is None else reading.watermark
         watermark = (ticks << self._base.shift) & self._base.mask
         before = self._epochs.known()
         epoch = self._epochs.observe(watermark, since_ns, now_ns)
         others = self._other_epochs(before, epoch, now_ns - since_ns)
+        self._pace.note_batch(bool(len(windows)), epoch.clock, now_ns)
         results, most = [], max(1, self._budget.items // len(self._changeovers))
         with self._budget.spent_on(min(len(windows), self._budget.items)):
             for shard, changeover in enumerate(self._changeovers):
@@ -76,7 +83,7 @@ class Batcher:
 
     def _silence(self, since_ns: int, now_ns: int) -> list[Batched]:
         if now_ns - self._spoke_ns < SILENT_NS:
-            return [Batched() for _ in self._changeovers]
+            return []
         self._spoke_ns = now_ns
         return [
             Batched(0, [Batch(each.current.id, self._nothing, 0, since_ns, silent=True)])
@@ -134,6 +141,7 @@ class Batcher:
         """Only the last batch of a reading may carry the reading's watermark."""
         clock, in_doubt = epoch.clock, epoch is not self._epochs.trusted
         last = Batch(encoder_id, self._nothing, clock.ticks, clock.host_ns, epoch.number, in_doubt)
+        last.resting = self._pace.resting
         if batches and (merged := batches[-1].followed_by(last)):
             batches[-1] = merged
         else:

@@ -29,6 +29,7 @@ class Batch:
     epoch: int = 0
     in_doubt: bool = False
     silent: bool = False
+    resting: bool = False
     sequence: int = 0  # given by the outbox
 
     @property
@@ -50,7 +51,7 @@ class Batch:
         if not wire.fits(records, later.watermark):
             return None
         timing = (later.watermark, later.watermark_ns, later.epoch, later.in_doubt)
-        return Batch(self.encoder_id, records, *timing, sequence=later.sequence)
+        return Batch(self.encoder_id, records, *timing, False, later.resting, later.sequence)
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections import deque
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import Outbox
+from cirloc_edge.pace import Pace
 from cirloc_edge.server_clock import ServerClock
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import wire
@@ -19,13 +20,14 @@ class Session:
         identity: pb.Hello,
         outbox: Outbox,
         changeover: Changeover,
+        pace: Pace,
         heard: HeardAddresses | None = None,
     ) -> None:
         self.greeted = False
         self.verdicts = deque[pb.Verdict]()  # of `Changeover.check`, which the caller runs
         self._identity, self._outbox, self._changeover = identity, outbox, changeover
         self._packer = wire.Packer(TimeBase.of(changeover.current.manifest.site.radio).mask)
-        self._clock = ServerClock()
+        self._pace, self._clock = pace, ServerClock()
         self._heard, self._told_ns = heard or HeardAddresses(), 0
 
     def hello(self, now_ns: int) -> pb.Up:
@@ -43,10 +45,14 @@ class Session:
         if not self.greeted:
             self.greeted = True
             self._outbox.restart()
+            self._pace.resting = False  # a new server has no watermark yet
         if kind == "switch":
             self._changeover.switch(reply.switch, now_ns)
         elif kind == "ack":
             self._outbox.acknowledge(reply.ack)
+            self._pace.periods_ns[self._identity.shard] = min(reply.ack.period_us, 10**6) * 1000
+        elif kind == "ask":
+            self._pace.asked = True
 
     def next(self, now_ns: int) -> pb.Up | None:
         if self.verdicts:
@@ -74,6 +80,7 @@ class Session:
             if timed:
                 header.watermark_ns, unsure = self._clock.convert(batch.watermark_ns)
                 header.in_doubt, header.silent = batch.in_doubt or unsure, batch.silent
+                header.resting = batch.resting
             self._packer.pack(batch.records, batch.watermark, header)
             return message
         return None

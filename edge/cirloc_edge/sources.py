@@ -33,6 +33,20 @@ class Reading:
     addresses: frozenset[str] = frozenset()  # of the windows' tags, where they have one
     delay_ns: int = 0  # how long the watermark may have been on its way
 
+    def followed_by(self, later: "Reading") -> "Reading":
+        """Both in one. An empty part is left out, since its taps may be of another type."""
+        parts = [each.windows for each in (self, later) if len(each.windows)] or [self.windows]
+        says_nothing = later.watermark is None and not len(later.windows)
+        return Reading(
+            Windows.concatenate(parts),
+            self.watermark if says_nothing else later.watermark,
+            self.datagrams + later.datagrams,
+            self.lost_datagrams + later.lost_datagrams,
+            self.bad_datagrams + later.bad_datagrams,
+            self.addresses | later.addresses,
+            later.delay_ns,
+        )
+
 
 class Source(Protocol):
     def read(self, timeout_s: float) -> Reading | None:

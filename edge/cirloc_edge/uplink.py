@@ -1,6 +1,7 @@
 """An agent's stream to one server: it carries a session over gRPC, and reconnects by itself."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -11,6 +12,7 @@ import grpc
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import BACKLOG_GAP_NS, Outbox
+from cirloc_edge.pace import Pace
 from cirloc_edge.session import Session
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import IngestStub
@@ -34,6 +36,7 @@ class Uplink:
         security: channels.Security,
         identity: pb.Hello,
         changeover: Changeover,
+        pace: Pace,
         outbox: Outbox,
         heard: HeardAddresses,
         changed: threading.Condition,
@@ -41,7 +44,7 @@ class Uplink:
     ) -> None:
         self.address, self.outbox, self.connected = address, outbox, False
         self._identity, self._changeover, self._heard = identity, changeover, heard
-        self._changed, self._health = changed, health
+        self._pace, self._changed, self._health = pace, changed, health
         self._session: Session | None = None  # gRPC's thread for an older one must take nothing
         self._channel = LastingChannel(address, security, IngestStub)
         self._closed = threading.Event()
@@ -63,7 +66,9 @@ class Uplink:
     def _run(self) -> None:
         reported = None
         while not self._closed.is_set():
-            session = Session(self._identity, self.outbox, self._changeover, self._heard)
+            session = Session(
+                self._identity, self.outbox, self._changeover, self._pace, self._heard
+            )
             self._session = session
             problem = "the server ended the stream"
             try:
@@ -106,16 +111,17 @@ class Uplink:
             if session.greeted and time.monotonic() > health_due:
                 health_due = time.monotonic() + HEALTH_S + random.uniform(-0.2, 0.2)
                 yield pb.Up(health=pb.Json(text=self._health()))
-            elif message := self._next(session):
+            elif message := self._next(session, health_due if session.greeted else math.inf):
                 yield message
 
-    def _next(self, session: Session) -> pb.Up | None:
-        """The next message; or None, after waiting a while for one."""
+    def _next(self, session: Session, until_s: float) -> pb.Up | None:
+        """The next message; or None, after waiting for one, at most until that time."""
         with self._changed:
             if self._session is not session:
                 return None
             if message := session.next(time.monotonic_ns()):
                 return message
             catching_up = self.connected and self.outbox.has_backlog
-            self._changed.wait(BACKLOG_GAP_NS * 1e-9 if catching_up else HEALTH_S / 3)
+            most_s = BACKLOG_GAP_NS * 1e-9 if catching_up else HEALTH_S
+            self._changed.wait(min(most_s, until_s - time.monotonic()))
         return None

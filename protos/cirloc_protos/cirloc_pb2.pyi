@@ -68,7 +68,7 @@ class Ping(_message.Message):
     def __init__(self, agent_ns: _Optional[int] = ..., server_ns: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents", "watermark_ns", "in_doubt", "silent")
+    __slots__ = ("sequence", "encoder_id", "backlog", "has_backlog", "age_us", "watermark", "base", "forget_tags", "new_tags", "tag_index", "time", "latents", "watermark_ns", "in_doubt", "silent", "resting")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENCODER_ID_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Batch(_message.Message):
     WATERMARK_NS_FIELD_NUMBER: _ClassVar[int]
     IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     SILENT_FIELD_NUMBER: _ClassVar[int]
+    RESTING_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     encoder_id: str
     backlog: bool
@@ -99,7 +100,8 @@ class Batch(_message.Message):
     watermark_ns: int
     in_doubt: bool
     silent: bool
-    def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ..., watermark_ns: _Optional[int] = ..., in_doubt: bool = ..., silent: bool = ...) -> None: ...
+    resting: bool
+    def __init__(self, sequence: _Optional[int] = ..., encoder_id: _Optional[str] = ..., backlog: bool = ..., has_backlog: bool = ..., age_us: _Optional[int] = ..., watermark: _Optional[int] = ..., base: _Optional[int] = ..., forget_tags: bool = ..., new_tags: _Optional[bytes] = ..., tag_index: _Optional[bytes] = ..., time: _Optional[bytes] = ..., latents: _Optional[bytes] = ..., watermark_ns: _Optional[int] = ..., in_doubt: bool = ..., silent: bool = ..., resting: bool = ...) -> None: ...
 
 class Addresses(_message.Message):
     __slots__ = ("addresses",)
@@ -116,32 +118,36 @@ class Verdict(_message.Message):
     def __init__(self, encoder_id: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("ack", "offer", "switch", "pong")
+    __slots__ = ("ack", "offer", "switch", "pong", "ask")
     ACK_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     SWITCH_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIELD_NUMBER: _ClassVar[int]
     ack: Ack
     offer: BundleFiles
     switch: Switch
     pong: Ping
-    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
+    ask: Empty
+    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., ask: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("live", "backlog", "backlog_joined", "live_read", "live_unstored", "backlog_unstored")
+    __slots__ = ("live", "backlog", "backlog_joined", "live_read", "live_unstored", "backlog_unstored", "period_us")
     LIVE_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_JOINED_FIELD_NUMBER: _ClassVar[int]
     LIVE_READ_FIELD_NUMBER: _ClassVar[int]
     LIVE_UNSTORED_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_UNSTORED_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_US_FIELD_NUMBER: _ClassVar[int]
     live: int
     backlog: int
     backlog_joined: int
     live_read: int
     live_unstored: int
     backlog_unstored: int
-    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ..., live_read: _Optional[int] = ..., live_unstored: _Optional[int] = ..., backlog_unstored: _Optional[int] = ...) -> None: ...
+    period_us: int
+    def __init__(self, live: _Optional[int] = ..., backlog: _Optional[int] = ..., backlog_joined: _Optional[int] = ..., live_read: _Optional[int] = ..., live_unstored: _Optional[int] = ..., backlog_unstored: _Optional[int] = ..., period_us: _Optional[int] = ...) -> None: ...
 
 class BundleFiles(_message.Message):
     __slots__ = ("manifest", "files")

@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_TAGS = 1 << 16
+SCATTER = 2654435769
+"""2^32 over the golden ratio. As a factor, it spreads close ids over a hash table."""
 
 
 class TagTable:

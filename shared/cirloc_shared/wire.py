@@ -17,6 +17,8 @@ MAX_SHARDS = 64
 MAX_BATCH_BYTES = 1 << 18
 LIVE_WINDOW, READ_ACK_EVERY = 40, 16
 """Live batches. TCP alone would let thousands queue up, and each stream lag by another time."""
+LEAST_PERIOD_NS = 10_000_000
+"""Between the batches of a busy agent, unless its server asks for a longer time."""
 MAX_SPAN = 1 << 32
 """Fine ticks from a batch's first record to its last and its watermark: far less than a wrap."""
 LINK_DELAY_NS = 500_000_000

@@ -3,7 +3,8 @@ import pytest
 
 from cirloc_central.joining import burst_log
 from cirloc_central.joining.burst_log import SAME_NS, BurstIds, BurstLog
-from cirloc_central.joining.join import FAR, Join
+from cirloc_central.joining.join import Join
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.spans import Spans
 from cirloc_shared.columns import Records
 from cirloc_shared.timebase import GATE_S, TimeBase
@@ -39,11 +40,17 @@ def test_links_in_any_order_give_each_burst_once_and_whole(seed):
     assert (join.copies - join.size).sum() == len(copies)
     marks = np.where(rng.random(receivers) < 3 / receivers, origin + 90 * GATE, FAR)
     marks[receiver[0]] = -FAR
-    complete = [
-        all(r in found[tag, start] or marks[r] > start + GATE for r in range(receivers))
-        for tag, start in zip(join.tag, join.start, strict=True)
-    ]
-    assert join.complete(marks).tolist() == complete
+    resting = rng.random(receivers) < rng.choice([0, 0.5, 1])
+    neighbours = rng.integers(0, receivers, (receivers, 20)).astype(np.int16)
+    missing = []
+    for tag, start in zip(join.tag, join.start, strict=True):
+        own = list(found[tag, start])
+        awaited = {*np.flatnonzero(~resting), *neighbours[own].ravel()} - set(own)
+        missing.append({r for r in awaited if marks[r] <= start + GATE})
+    waits, wanted = join.awaited(marks, resting, neighbours)
+    assert waits.tolist() == [bool(each) for each in missing]
+    assert set(np.flatnonzero(wanted)) == {r for each in missing for r in each if resting[r]}
+    assert (np.diff(join.start) >= 0).all()
 
 
 def ids(tag, time):

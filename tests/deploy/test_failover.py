@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_central.joining.join import by_tag_and_time
+from cirloc_central.joining.order import by_tag_and_time
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_deploy.hosts.deployment import Settings, deploy
 from cirloc_deploy.rehearsal import replay

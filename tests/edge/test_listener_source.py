@@ -10,6 +10,7 @@ from cirloc_edge.batcher import Batcher
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.encoder import Encoder
 from cirloc_edge.listener_source import ListenerSource
+from cirloc_edge.pace import Pace
 from cirloc_shared.address import Address
 from cirloc_shared.budget import Budget
 from cirloc_shared.bundle import Bundle
@@ -100,7 +101,7 @@ def test_boards_that_broadcast_to_one_port_each_reach_their_own_agent():
 def test_frames_that_queue_in_a_board_are_no_step_of_its_clock(tmp_path):
     (tmp_path / "site.toml").write_text(site_toml(boards.SITE))
     encoder = Encoder(Bundle.read(tmp_path / "site.toml"), "a")
-    batcher, batches, now_s = Batcher([Changeover(encoder, "a")], Budget()), [], 0
+    batcher, batches, now_s = Batcher([Changeover(encoder, "a")], Pace(1), Budget()), [], 0
     with (
         closing(Cable(tmp_path / "tty").plug()) as cable,
         closing(ListenerSource(SerialPort(str(cable.path)), RADIO)) as source,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cirloc_central.joining.join import by_tag_and_time
+from cirloc_central.joining.order import by_tag_and_time
 from cirloc_deploy.rehearsal.bench.meter import Meter
 from cirloc_shared.timebase import GATE_S, TimeBase
 from tests.support import assert_books_balance, offline, replaying

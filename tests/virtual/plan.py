@@ -52,6 +52,7 @@ class Plan:
     first_wrap: float = 2.0  # when the counter first wraps
     latency: float = 0.002  # of a message, at most
     untimed: tuple[int, ...] = ()  # receivers whose agents speak as those of release 0.1.0
+    rests: bool = True  # whether agents rest between any two readings, or only without tags
     beacon: float = 0.2  # between a reference tag's bursts, if the clocks are free
     faults: tuple[Fault, ...] = field(default=())
 
@@ -82,6 +83,7 @@ def draw(seed):
         history_limit=rng.choice([200, 10**6, 10**6]),
         first_wrap=rng.uniform(0.5, 6),
         latency=rng.choice([0.001, 0.004, 0.008]),
+        rests=seed % 2 == 0,
     )
     kinds = [*OUTAGES, "stall", "cut", "server crash", *OF_CLOCKS, "reset", *OTHERS]
     faults = [f for _ in range(rng.randint(1, 4)) for f in _fault(rng, rng.choice(kinds), plan)]

@@ -19,6 +19,7 @@ from cirloc_central.serving.monitor import Monitor
 from cirloc_edge.batcher import Batcher
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.outbox import BACKLOG_GAP_NS, Outbox
+from cirloc_edge.pace import Pace
 from cirloc_edge.session import Session
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.columns import Positions
@@ -29,6 +30,12 @@ from tests.virtual.world import Air
 
 KEEPALIVE_S = 2.5
 ROUND_S = 0.012
+
+
+class SlowPace(Pace):
+    """Readings are far apart here. Against this period they are close, and keep an agent busy."""
+
+    period_ns = 10**9
 
 
 class Host:
@@ -77,7 +84,7 @@ class Stream:
         self._up = Pipe(self, "up", self.server, self._at_server)
         self._down = Pipe(self, "down", agent, self._at_agent)
         self._session = Session(
-            agent.identity(shard), agent.outboxes[shard], agent.changeovers[shard]
+            agent.identity(shard), agent.outboxes[shard], agent.changeovers[shard], agent.pace
         )
         hello = self._session.hello(agent.now_ns())
         if agent.index in self.site.plan.untimed:
@@ -128,6 +135,8 @@ class Stream:
     def _answer(self):
         while not self.broken and (message := self._served.next()):
             self.site.witness.answered(self, message.ack)
+            if message.HasField("ack") and self.agent.index in self.site.plan.untimed:
+                message.ack.ClearField("period_us")  # such an agent never rests
             self._down.send(message)
         if self._served.ended is not None:
             self.cut()
@@ -149,7 +158,8 @@ class Agent(Host):
         self.changeovers = [Changeover(encoder, str(index)) for _ in range(plan.shards)]
         self.outboxes = [Outbox(10**6) for _ in self.changeovers]
         self.streams, self.received, self.full_at = {}, 0, None
-        self._batcher = Batcher(self.changeovers, stand_ins.Budget())
+        self.pace = (Pace if plan.rests else SlowPace)(plan.shards)
+        self._batcher = Batcher(self.changeovers, self.pace, stand_ins.Budget())
         self._boot_id, self._read_s, self._read_ns = (
             str(next(site.numbers)),
             site.now,

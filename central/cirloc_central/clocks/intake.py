@@ -8,8 +8,8 @@ from cirloc_central.clocks.live import with_own_counter
 from cirloc_central.clocks.placed import PlacedBeacons
 from cirloc_central.clocks.rough import APART_S, RoughClocks
 from cirloc_central.joining.assembler import Assembler, Sender
-from cirloc_central.joining.join import FAR
 from cirloc_central.joining.locator import Locator
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.timeline import Stamp
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared.bundle import Manifest

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.counts import Counts
-from cirloc_central.joining.join import FAR
+from cirloc_central.joining.join import load_loops
 from cirloc_central.joining.locator import Fused, Locator
 from cirloc_central.joining.memory import Memory
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.progress import LATE_NS, Progress
 from cirloc_central.joining.receipts import Receipts, Stored
 from cirloc_central.joining.round import Round
@@ -48,6 +49,7 @@ class Assembler:
     ) -> None:
         self.counts = Counts()
         self.unfinished = False  # the last round left work that could have been done
+        self.to_ask: list[Sender] = []  # resting agents that the last round began to wait for
         self.progress: dict[int, Progress] = {}  # by shard
         self._timeline, self._locators, self._memory = timeline, locators, memory
         self._deadline_ns, self._budget = deadline_ns, budget
@@ -56,6 +58,7 @@ class Assembler:
         self._receipts: dict[Sender, Receipts] = {}
         self._swept_until: dict[int, int] = {}  # by shard
         self._batches = 0
+        load_loops()
 
     def connect(self, sender: Sender, backlog_ns: int, now_ns: int) -> Receipts:
         progress = self.progress.setdefault(sender.shard, Progress(self._deadline_ns))
@@ -94,12 +97,13 @@ class Assembler:
                         self.counts.dropped["overload"] += shed
             through = time if trust is Trust.AGREED else self._credible(time, stamp, live)
             if live:
-                progress.report_live(receiver, through, stamp.when_ns, now_ns)
+                progress.report_live(receiver, through, stamp, batch.resting, now_ns)
             if stamp.in_doubt:
                 through -= self._base.ticks(LINK_DELAY_NS * 1e-9)
         progress.report_through(receiver, None if live and batch.has_backlog else through, now_ns)
-        backlog_mark, first_ns = None if live else through or 0, stamp.when_ns - BATCH_SPAN_NS
-        self._receipts[sender].add(batch.sequence, self._batches, first_ns, backlog_mark)
+        if batch.tag_index or not live:  # an agent keeps no empty live batch, and needs no answer
+            backlog_mark, first_ns = None if live else through or 0, stamp.when_ns - BATCH_SPAN_NS
+            self._receipts[sender].add(batch.sequence, self._batches, first_ns, backlog_mark)
 
     def note_silence(self, sender: Sender, since_ns: int, now_ns: int) -> None:
         """The agent is there, and has had nothing to send from before `since_ns`."""
@@ -117,6 +121,7 @@ class Assembler:
         for (_, encoder_id), each in rounds.items():
             if fused := each.first_try(clock):
                 yield encoder_id, fused
+        self.to_ask = [Sender(name, s) for (s, _), each in rounds.items() for name in each.to_ask]
         for (shard, encoder_id), each in rounds.items():
             if not each.store.held_links:
                 continue
@@ -172,9 +177,10 @@ class Assembler:
         marks = (each.complete_until(now_ns, True) for each in self.progress.values())
         return self.catching_up or self.unfinished or min(marks, default=FAR) < due
 
-    def awaited(self) -> set[Sender]:
-        """The streams that live bursts wait for."""
-        return {Sender(name, s) for s, each in self.progress.items() for name in each.keeping_up()}
+    def awaited(self, period_ns: int) -> set[tuple[str, int]]:
+        """The senders whose next batches are worth waiting for, before the next round."""
+        period, shards = self._base.ticks(period_ns * 1e-9), self.progress.items()
+        return set(self.to_ask) or {(n, s) for s, each in shards for n in each.next_to_send(period)}
 
     @property
     def has_deadline(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.joining.join import FAR, by_tag_and_time
+from cirloc_central.joining.order import FAR, by_tag_and_time
 from cirloc_shared.columns import Columns
 from cirloc_shared.timebase import TimeBase
 

@@ -27,6 +27,7 @@ class Locator(Protocol):
     manifest: Manifest
     names: tuple[str, ...]
     index: dict[str, int]
+    neighbours: NDArray[np.int16]  # [receiver, any]: those that may hear what it hears
 
     def locate(self, bursts: Bursts, working: float | None) -> Located:
         """`working` is the share of the receivers that keep up; None after a burst's first try."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.burst_log import BLOCK, BurstIds, BurstLog, TimeLog
-from cirloc_central.joining.join import FAR
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.store import OpenBursts
 from cirloc_shared.tag_table import MAX_TAGS, TagTable
 from cirloc_shared.timebase import TimeBase

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cirloc_central.joining.join import FAR
+from cirloc_central.joining.order import FAR
 from cirloc_protos import cirloc_pb2 as pb
 
 

@@ -8,15 +8,15 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.counts import Counts
-from cirloc_central.joining.join import FAR
 from cirloc_central.joining.locator import REASONS, REFERENCE_TAG, Fused, Locator
 from cirloc_central.joining.memory import Memory
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.progress import LATE_NS, Progress
 from cirloc_central.joining.store import OpenBursts, Store
 from cirloc_central.joining.timeline import Timeline
@@ -47,6 +47,7 @@ class Round:
     now_ns: int
     complete: int  # the site time before which no more records are to be expected
     newly_held: int = 0  # links, by the first try
+    to_ask: list[str] = field(default_factory=list)  # resting receivers that bursts wait for
     swept_until: int = FAR  # the site time that the last try has reached
 
     def first_try(self, clock: Callable[[], int]) -> Fused | None:
@@ -107,11 +108,16 @@ class Round:
         """The recent bursts whose first try is due. `marks` are the receivers' live marks."""
         store, overdue_ns = self.store, self.progress.overdue_ns
         connected = self.progress.complete_until(self.now_ns, only_connected=True)
-        reached = max(int(marks.min()), connected) + self.timeline.base.ticks(WATERMARK_LAG_S)
+        resting = self.progress.resting()[self.rows]
+        reached = max(int(marks.min(initial=FAR, where=~resting)), connected)
+        reached += self.timeline.base.ticks(WATERMARK_LAG_S)
         bursts, until = store.take_recent(reached, overdue_ns)
         if bursts is None:
             return None
-        due = bursts.join.complete(marks) | (bursts.arrival_ns < overdue_ns)
+        waits, wanted = bursts.join.awaited(marks, resting, self.locator.neighbours)
+        if wanted.any():
+            self.to_ask = self.progress.ask(self.rows[wanted])
+        due = ~waits | (bursts.arrival_ns < overdue_ns)
         due |= self._before(bursts, self.complete) | ~self._young(bursts)
         if until < FAR:
             due &= self._before(bursts, until)
@@ -204,5 +210,4 @@ class Round:
 
 def _in_time_order(bursts: OpenBursts) -> NDArray[np.int64]:
     """The rows of the undecided bursts."""
-    rows = bursts.undecided.nonzero()[0]
-    return rows[bursts.join.start[rows].argsort()]
+    return bursts.undecided.nonzero()[0]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.joining.join import FAR
+from cirloc_central.joining.order import FAR
 
 MOST_SPANS = 2048
 """Minutes of overload. The oldest are forgotten."""

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.joining.burst_log import BurstIds
-from cirloc_central.joining.join import FAR, Join, stable_order
+from cirloc_central.joining.join import Join
+from cirloc_central.joining.order import FAR, stable_order
 from cirloc_central.joining.spans import Spans
 from cirloc_central.joining.timeline import Trust
 from cirloc_shared.columns import Records
@@ -102,7 +103,7 @@ class OpenBursts:
         since_origin_ns = (join.start * (1e9 / base.rate_hz)).astype(np.int64)
         when_ns = links.origin("origin_ns")[best] + since_origin_ns
         self.ids = BurstIds(join.tag, (join.start - shift[best]) & base.mask, when_ns)
-        self.earliest = int(join.start.min())
+        self.earliest = int(join.start[0])
 
     def close(self, chosen: NDArray[np.bool_]) -> int:
         """Be done with those `chosen` bursts that are undecided, and give their number of links."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cirloc_central.changes.newcomers import Newcomers
 from cirloc_central.clocks.doubt import with_doubt
@@ -15,12 +16,15 @@ from cirloc_central.locating.tracking import Tracker
 from cirloc_central.locating.unlocated import Unlocated
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.columns import LOCATED, TOO_FEW, Bursts
+from cirloc_shared.site import Site
 from cirloc_shared.status import Alarm
 from cirloc_shared.timebase import LIGHT_M_PER_S
 
 MOSTLY_WORKING = 0.8
 """With a smaller share of the receivers, poor fixes say nothing about the hall."""
 HEARD_DECAY = 0.7  # of the counts of heard bursts, at each update
+NEIGHBOURS = 24
+"""A burst waits for so many receivers around each that heard it. The head uses 16 links."""
 
 
 class Pipeline:
@@ -31,6 +35,7 @@ class Pipeline:
         self.manifest = manifest
         self.names = manifest.site.names
         self.index = {name: index for index, name in enumerate(self.names)}
+        self.neighbours = _neighbours(manifest.site)
         self.drift, self.tracker = Drift(manifest), Tracker(manifest)
         self.newcomers = Newcomers(manifest)
         self.drift.left_out |= self.newcomers.receivers
@@ -96,3 +101,12 @@ class Pipeline:
         yield from self.drift.alarms(now_s)
         yield from self._misfit.alarms()
         yield from self._unlocated.alarms(addresses)
+
+
+def _neighbours(site: Site) -> NDArray[np.int16]:
+    """[receiver, any]: the nearest receivers to each; all, if their places are not known."""
+    count, places = len(site.receivers), site.positions
+    if places is None:
+        return np.tile(np.arange(count, dtype=np.int16), (count, 1))
+    apart_m = np.linalg.norm(places[:, None] - places, axis=2)
+    return np.ascontiguousarray(apart_m.argsort(axis=1)[:, :NEIGHBOURS], np.int16)

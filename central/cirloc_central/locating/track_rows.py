@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cirloc_central.compiled import compiled
+from cirloc_shared.tag_table import SCATTER
 
 ROW_BITS = 17
 ROWS = 1 << ROW_BITS
 """Twice the 65,536 tags that are promised a track, so that hardly any finds its places taken."""
 PLACES = 128
 """A tag may stand in this many places of the hash table, from its hash on."""
-SCATTER = 2654435769  # 2^32 over the golden ratio, which spreads ids that are close together
 
 _PLACE = np.dtype([("tag", "u4"), ("row", "i4"), ("last_burst", "i8"), ("time_s", "f8")])
 _COUNTS = np.dtype([("rows", "i8"), ("bursts", "i8")])

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cirloc_central.joining.join import FAR
+from cirloc_central.joining.order import FAR
 from cirloc_central.joining.receipts import Stored
 from cirloc_shared.columns import Positions
 

@@ -31,9 +31,7 @@ log = logging.getLogger(__name__)
 
 LEAST_GAP_S = 0.002
 """Between rounds of fusion. A round costs as much as some 50 bursts, however few it has."""
-BUSY_GAP_S, BUSY_POSITIONS = 0.011, 100
-"""After a round with so many positions, the processor counts for more than 3 ms of latency."""
-MOST_WAIT_S = 0.010
+PATIENCE_PERIODS = 1.2
 ACK_S, MONITOR_S = 0.2, 0.5
 
 
@@ -56,7 +54,7 @@ class Server:
         self._monitor = Monitor(engine, self._other_alarms, time.monotonic_ns())
         self.status = self._status()  # half a second old at most; other threads may read it
         self._timer: asyncio.TimerHandle | None = None
-        self._awaited: set[Sender] = set()
+        self._awaited: set[tuple[str, int]] = set()
         self._earliest_s = self._due_s = 0.0
 
     async def run(self, server: Any, stop: asyncio.Event) -> None:
@@ -90,9 +88,11 @@ class Server:
         await asyncio.wait([*jobs, *asyncio.all_tasks() - {asyncio.current_task()}], timeout=2)
 
     def _arrived(self, sender: Sender) -> None:
-        """Fuse as soon as every receiver that keeps up has sent something, or after a wait."""
-        if self._timer is None:
-            self._schedule(self._loop.time() + MOST_WAIT_S)
+        """Fuse as soon as every busy agent has sent its batch, or after a wait."""
+        if not self._awaited:  # a burst's other records are on their way
+            self._schedule(self._loop.time() + LEAST_GAP_S)
+        elif self._timer is None:
+            self._schedule(self._loop.time() + self._patience_s())
         if sender in self._awaited:
             self._awaited.remove(sender)
             if not self._awaited:
@@ -109,22 +109,23 @@ class Server:
 
     def _round(self) -> None:
         engine, started_s, self._timer = self._engine, self._loop.time(), None
-        published = engine.assembler.counts.published
+        assembler = engine.assembler
         for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
             self.zones.take(positions)
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
-        now_s = self._loop.time()
-        busy = engine.assembler.counts.published - published >= BUSY_POSITIONS
-        self._awaited = set() if busy else engine.assembler.awaited()
-        gap_s = BUSY_GAP_S if busy and not engine.assembler.catching_up else LEAST_GAP_S
-        self._earliest_s = max(started_s + gap_s, now_s + (now_s - started_s) / 2)
-        if busy or engine.assembler.unfinished:
+        now_s, self._awaited = self._loop.time(), assembler.awaited(engine.pacer.period_ns)
+        self._earliest_s = max(started_s + LEAST_GAP_S, now_s + (now_s - started_s) / 2)
+        if assembler.unfinished:
             self._schedule(now_s)
-        elif engine.assembler.waiting or engine.assembler.catching_up:
-            self._schedule(now_s + MOST_WAIT_S)
+        elif assembler.waiting or assembler.catching_up:
+            self._schedule(now_s + self._patience_s())
+
+    def _patience_s(self) -> float:
+        """The time after which a round no longer waits for the busy agents."""
+        return self._engine.pacer.period_ns * PATIENCE_PERIODS * 1e-9
 
     async def _acknowledge(self) -> None:
         while True:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.joining.join import FAR, Join
+from cirloc_central.joining.join import Join
+from cirloc_central.joining.order import FAR
 from cirloc_shared.capture import SUFFIX, Capture
 from cirloc_shared.columns import Bursts, Cir, Columns, Records
 from cirloc_shared.datagram import Codec

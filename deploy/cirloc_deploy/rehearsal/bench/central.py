@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from cirloc_central import position_batches
 from cirloc_deploy.rehearsal.bench.meter import Meter
 from cirloc_deploy.rehearsal.processes import Process
-from cirloc_edge.agent import PERIOD_S
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import IngestStub, LocationsStub
 from cirloc_shared import channels, wire
@@ -25,6 +24,7 @@ from cirloc_shared.recording import Recording
 from cirloc_shared.timebase import TimeBase, unwrap
 from cirloc_training.locate import Chain
 
+PERIOD_S = 0.01
 POOL = 8192
 QUIET_S = 2.0
 """A position that has not come when the server has been quiet for so long is lost."""
@@ -139,7 +139,7 @@ class Load:
         heard, delay, latents = (
             c[:, receiver].copy() for c in (pool.heard, pool.t_cir, pool.latents)
         )
-        phase_s = PERIOD_S * receiver / pool.heard.shape[1]
+        phase_s = 0
         while done < total:
             await asyncio.sleep((self._started_s + phase_s - time.monotonic()) % PERIOD_S)
             due = int((time.monotonic() - self._started_s) * self._rate_hz)

@@ -1,0 +1,37 @@
+"""How often the agents should send. A message costs the server as much as a hundred records."""
+
+from cirloc_shared.wire import LEAST_PERIOD_NS
+
+STREAM_NS = 100_000
+"""Each receiver adds this to the period, so that no site sends over 10,000 batches a second."""
+SLOWEST_NS = 8 * LEAST_PERIOD_NS
+"""A server that falls behind lengthens the period up to this."""
+BEHIND_UPDATES, CALM_UPDATES = 2, 4
+"""In a row, before the period is doubled or halved."""
+CREEP_NS = 500_000
+"""At each update, so much more of a lasting lag is put down to the network."""
+
+
+def usual_period_ns(receivers: int) -> int:
+    return max(LEAST_PERIOD_NS, receivers * STREAM_NS)
+
+
+class Pacer:
+    def __init__(self, receivers: int) -> None:
+        self.period_ns = usual_period_ns(receivers)
+        self.longest_ns = self.period_ns  # that an agent may still be using
+        self._network_ns = self._behind = self._calm = 0
+
+    def update(self, receivers: int, lag_ns: int) -> bool:
+        """Call it twice a second, with the batches' age when they are read. True for a change."""
+        self._network_ns = min(lag_ns, self._network_ns + CREEP_NS)
+        queued_ns, before_ns = lag_ns - self._network_ns, self.period_ns
+        self._behind = self._behind + 1 if queued_ns > 2 * before_ns else 0
+        self._calm = self._calm + 1 if queued_ns < before_ns else 0
+        if self._behind >= BEHIND_UPDATES:
+            self.period_ns = min(2 * before_ns, SLOWEST_NS)
+        elif self._calm >= CALM_UPDATES:
+            self.period_ns, self._calm = before_ns // 2, 0
+        self.period_ns = max(self.period_ns, usual_period_ns(receivers))
+        self.longest_ns = max(before_ns, self.period_ns)
+        return self.period_ns != before_ns

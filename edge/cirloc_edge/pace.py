@@ -1,0 +1,61 @@
+"""When an agent sends. It does no I/O.
+
+A *busy* agent sends one batch in each period of radio time. The periods begin together at all
+receivers of a wired site, so the server gets whole bursts at once, and fuses them in one round.
+
+A *resting* agent sends a window as soon as it has one, and otherwise next to nothing. If a burst
+waits for its watermark, the server asks for it.
+"""
+
+from cirloc_shared.timebase import RadioClock
+from cirloc_shared.wire import LEAST_PERIOD_NS
+
+REST_NS = 400_000_000
+"""A resting agent still sends its watermark so often."""
+CLOSE_PERIODS = 2
+"""Windows, or a server's questions, that come within so many periods make the agent busy."""
+LONGEST_STAY_NS = 2_000_000_000
+
+
+class Pace:
+    """`asked` and `periods_ns` are set from the uplinks' threads."""
+
+    def __init__(self, shards: int) -> None:
+        self.asked = False  # a server waits for the watermark
+        self.periods_ns = [0] * shards  # as each server has told; release 0.1.0 tells none
+        self.resting = False
+        self.due_ns = 0  # when the next period begins, on the host's clock ...
+        self.due_counter = 0  # ... and on the radio's; neither counts while the agent rests
+        self._has_heartbeats = False
+        self._sent_ns = self._windows_ns = self._busy_until_ns = self._stay_ns = 0
+
+    @property
+    def period_ns(self) -> int:
+        return max(LEAST_PERIOD_NS, min(self.periods_ns))
+
+    def needs_heartbeat(self, now_ns: int) -> bool:
+        """Whether a watermark that came with no window should be sent."""
+        self._has_heartbeats = True
+        return self.asked or not self.resting or now_ns >= self._sent_ns + REST_NS
+
+    def note_batch(self, has_windows: bool, watermark: RadioClock, now_ns: int) -> None:
+        """Decide whether the agent rests after this batch, and when the next one is due."""
+        close_ns = CLOSE_PERIODS * self.period_ns
+        if self.asked:
+            # Each time that it is asked just after a stay, it stays busy for twice as long.
+            again = now_ns < self._busy_until_ns + 2 * close_ns
+            self._stay_ns = min(2 * self._stay_ns + close_ns, LONGEST_STAY_NS) if again else 0
+            self._busy_until_ns = max(self._busy_until_ns, now_ns + self._stay_ns)
+        if has_windows and now_ns < self._windows_ns + close_ns:
+            self._busy_until_ns = max(self._busy_until_ns, now_ns + close_ns)
+        if has_windows:
+            self._windows_ns = now_ns
+        self.asked, self._sent_ns = False, now_ns
+        # It rests only if it can answer a question, and all of its servers can ask one.
+        may_rest = self._has_heartbeats and all(self.periods_ns)
+        self.resting = may_rest and now_ns >= self._busy_until_ns
+
+        base = watermark.base
+        period = base.ticks(self.period_ns * 1e-9)
+        due = watermark.ticks + period - (watermark.ticks & base.mask) % period
+        self.due_ns, self.due_counter = watermark.when_ns(due), due & base.mask
