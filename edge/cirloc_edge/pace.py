@@ -7,6 +7,8 @@ A *resting* agent sends a window as soon as it has one, and otherwise next to no
 waits for its watermark, the server asks for it.
 """
 
+import random
+
 from cirloc_shared.timebase import RadioClock
 from cirloc_shared.wire import LEAST_PERIOD_NS
 
@@ -15,6 +17,13 @@ REST_NS = 400_000_000
 CLOSE_PERIODS = 2
 """Windows, or a server's questions, that come within so many periods make the agent busy."""
 LONGEST_STAY_NS = 2_000_000_000
+HEALTH_PERIODS, MOST_HEALTH_S = 70, 2.0
+"""An agent reports its health once in so many periods, but at least so often."""
+
+
+def health_period_s(period_ns: int) -> float:
+    """It varies by a quarter, so that agents which connected together do not report together."""
+    return min(HEALTH_PERIODS * period_ns * 1e-9, MOST_HEALTH_S) * random.uniform(0.75, 1.25)
 
 
 class Pace:

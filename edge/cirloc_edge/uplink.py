@@ -2,7 +2,6 @@
 
 import logging
 import math
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ import grpc
 from cirloc_edge.changeover import Changeover
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import BACKLOG_GAP_NS, Outbox
-from cirloc_edge.pace import Pace
+from cirloc_edge.pace import MOST_HEALTH_S, Pace, health_period_s
 from cirloc_edge.session import Session
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import IngestStub
@@ -22,9 +21,6 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.lasting_channel import LastingChannel
 
 log = logging.getLogger(__name__)
-
-HEALTH_S = 0.7
-"""Give or take 0.2 s, so that agents which connected together do not report together."""
 
 
 class Uplink:
@@ -109,7 +105,7 @@ class Uplink:
         health_due = 0.0
         while self._session is session:
             if session.greeted and time.monotonic() > health_due:
-                health_due = time.monotonic() + HEALTH_S + random.uniform(-0.2, 0.2)
+                health_due = time.monotonic() + health_period_s(self._pace.period_ns)
                 yield pb.Up(health=pb.Json(text=self._health()))
             elif message := self._next(session, health_due if session.greeted else math.inf):
                 yield message
@@ -122,6 +118,6 @@ class Uplink:
             if message := session.next(time.monotonic_ns()):
                 return message
             catching_up = self.connected and self.outbox.has_backlog
-            most_s = BACKLOG_GAP_NS * 1e-9 if catching_up else HEALTH_S
+            most_s = BACKLOG_GAP_NS * 1e-9 if catching_up else MOST_HEALTH_S
             self._changed.wait(min(most_s, until_s - time.monotonic()))
         return None

@@ -70,13 +70,19 @@ def schedule(
             count += len(part)
 
 
+def reference_rows(recording: Recording) -> list[NDArray[np.int64]]:
+    """For each of the site's reference tags, its rows of `recording.reference`."""
+    places = recording.reference.position if recording.reference else np.empty((0, 3))
+    apart_m = (np.linalg.norm(places - t.position, axis=1) for t in recording.site.reference_tags)
+    return [np.flatnonzero(each < MOVED_M) for each in apart_m]
+
+
 class _ReferenceTags:
     """They send in turn, and each goes round and round its recorded bursts."""
 
     def __init__(self, recording: Recording) -> None:
         self._reference, tags = recording.reference, recording.site.reference_tags
-        places = self._reference.position if self._reference else np.empty((0, 3))
-        own = [np.flatnonzero(np.linalg.norm(places - t.position, axis=1) < MOVED_M) for t in tags]
+        own = reference_rows(recording)
         self._ids = np.array([tag.id for tag in tags], np.uint32)
         self._count = np.array([len(rows) for rows in own], np.int64)
         self._first = np.cumsum(self._count) - self._count
@@ -108,6 +114,7 @@ class Fpgas:
         self, site: Site, targets: Mapping[str, Address], datagram_bytes: int = ETHERNET_BYTES
     ) -> None:
         self._datagram_bytes = datagram_bytes
+        self._mask = (1 << min(site.radio.counter_bits, 63)) - 1
         self._radio, self._codec = site.radio, Codec(site.radio.taps)
         self._targets = {site.index(name): to.resolve() for name, to in targets.items()}
         families = {family for family, _ in self._targets.values()}
@@ -120,13 +127,22 @@ class Fpgas:
         sent, take = 0, None
         for index, take in enumerate(takes):
             if index == 0:
-                self.started_s = time.monotonic()
-                self._origin = round(time.time() * self._radio.tick_rate_hz)
+                self._start_clock()
             self._play(take)
             sent += int(np.count_nonzero(take.row >= 0))
         if take is not None:  # a last word from those that did not hear the last burst
             self._send(take[:0], take.due_s[-1] + PIPELINE_S)
         return sent
+
+    def idle(self, seconds: float) -> None:
+        """Send heartbeats alone."""
+        self._start_clock()
+        cir = np.empty((0, self._radio.taps, 2), np.int16)
+        nothing = Windows(np.empty(0, np.uint32), np.empty(0, np.int64), cir)
+        while (since_s := time.monotonic() - self.started_s) < seconds:
+            for receiver in self._targets:
+                self._send_one(receiver, nothing, since_s)
+            time.sleep(-(time.monotonic() - self.started_s) % self.heartbeat_s)
 
     def counter(self, due_s: NDArray[np.float64]) -> NDArray[np.int64]:
         """Where the first window of a burst that was due then starts, in fine ticks."""
@@ -140,6 +156,10 @@ class Fpgas:
     def close(self) -> None:
         for each in self._sockets.values():
             each.close()
+
+    def _start_clock(self) -> None:
+        self.started_s = time.monotonic()
+        self._origin = round(time.time() * self._radio.tick_rate_hz)
 
     def _ticks(self, due_s: NDArray[np.float64]) -> NDArray[np.int64]:
         ticks = np.rint(due_s * self._radio.tick_rate_hz).astype(np.int64)
@@ -170,16 +190,16 @@ class Fpgas:
             done = end
 
     def _send(self, take: Take, until_s: float) -> None:
-        mask = (1 << min(self._radio.counter_bits, 63)) - 1
         links = take.measurements
         order = np.argsort(links.receiver, kind="stable")
-        heard = Windows(take.tag[links.burst], links.start & mask, links.windows)[order]
+        heard = Windows(take.tag[links.burst], links.start & self._mask, links.windows)[order]
         first = links.receiver[order].searchsorted(np.arange(links.receivers + 1))
         for receiver in self._targets:
-            windows = heard[first[receiver] : first[receiver + 1]]
-            watermark = self._watermark(receiver, until_s) & mask
-            datagrams = self._codec.pack(
-                windows, self._sequence[receiver], watermark, self._datagram_bytes
-            )
-            self._sequence[receiver] += len(datagrams)
-            self.transmit(receiver, datagrams)
+            self._send_one(receiver, heard[first[receiver] : first[receiver + 1]], until_s)
+
+    def _send_one(self, receiver: int, windows: Windows, until_s: float) -> None:
+        watermark = self._watermark(receiver, until_s) & self._mask
+        sequence = self._sequence[receiver]
+        datagrams = self._codec.pack(windows, sequence, watermark, self._datagram_bytes)
+        self._sequence[receiver] += len(datagrams)
+        self.transmit(receiver, datagrams)

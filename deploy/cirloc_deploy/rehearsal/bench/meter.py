@@ -1,4 +1,4 @@
-"""What a process costs while it works."""
+"""What processes cost while they work."""
 
 import psutil
 
@@ -6,14 +6,22 @@ from cirloc_deploy.rehearsal.processes import Process
 
 
 class Meter:
-    """Counts the processor time of all of a process's threads, from the moment it is made."""
+    """Counts the processor time of all their threads, from the moment it is made."""
 
-    def __init__(self, process: Process) -> None:
-        self._process = psutil.Process(process.popen.pid)
-        self._start_s = sum(self._process.cpu_times()[:2])
+    def __init__(self, *processes: Process) -> None:
+        self._processes = [psutil.Process(each.popen.pid) for each in processes]
+        self._start_s, self._peak_mb = self._used_s(), 0.0
 
     def cpu_s(self) -> float:
-        return max(float(sum(self._process.cpu_times()[:2]) - self._start_s), 0.01)
+        return max(self._used_s() - self._start_s, 0.01)
 
     def rss_mb(self) -> float:
-        return float(self._process.memory_info().rss) / 1e6
+        return float(sum(each.memory_info().rss for each in self._processes)) / 1e6
+
+    def peak_mb(self) -> float:
+        """The most that any call of this method has seen."""
+        self._peak_mb = max(self._peak_mb, self.rss_mb())
+        return self._peak_mb
+
+    def _used_s(self) -> float:
+        return float(sum(sum(each.cpu_times()[:2]) for each in self._processes))

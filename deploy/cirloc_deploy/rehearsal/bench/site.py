@@ -1,10 +1,12 @@
-"""A whole quiet site: from a burst's first datagram to its position at a subscriber."""
+"""A whole site of real agents and a server: what it costs with no tag, and with a few."""
 
 import time
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 
+from cirloc_deploy.rehearsal.bench.meter import Meter
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_deploy.rehearsal.trial import Collector, run_trial
@@ -12,29 +14,30 @@ from cirloc_shared.recording import Recording
 
 RATE_HZ = 200
 WARM_UP_S = 1.0
+MOST_AGENTS = 16
+"""A larger site's agents would only measure their crowding on this machine."""
 
 
-class _Timed(Fpgas):
-    def __init__(self, local: LocalSite) -> None:
-        super().__init__(local.site, local.targets())
-        self.sent_s: list[float] = []
-
-    def transmit(self, receiver: int, datagrams: list[bytes]) -> None:
-        if receiver == 0:
-            self.sent_s.append(time.monotonic())
-        super().transmit(receiver, datagrams)
+@dataclass(frozen=True, slots=True)
+class SiteFigures:
+    site_median_ms: float | None = None  # from when a burst was due
+    site_p99_ms: float | None = None
+    site_cores: float | None = None  # of all the agents and the server
+    site_quiet_cores: float | None = None  # the same with heartbeats alone
 
 
-def measure_site(
-    local: LocalSite, recording: Recording, tags: int, seconds: float
-) -> dict[str, float]:
-    client = local.start()
-    takes = schedule(recording, np.arange(len(recording)), 1, RATE_HZ, tags, WARM_UP_S + seconds)
-    # Read beforehand, and without the reference tags' bursts, which would come on top.
-    bursts = [take[take.row >= 0] for take in takes]
-    with closing(_Timed(local)) as fpgas, Collector(client.subscribe()) as collector:
-        outcome = run_trial(local.site, fpgas, bursts, collector)
-    sent_s, due_s = np.array(fpgas.sent_s), outcome.due_s[outcome.burst]
-    latency_s = outcome.arrived_s - sent_s[sent_s.searchsorted(due_s)]
-    median, p99 = np.percentile(latency_s[due_s > fpgas.started_s + WARM_UP_S], [50, 99]) * 1e3
-    return {"site_median_ms": float(median), "site_p99_ms": float(p99)}
+def measure_site(local: LocalSite, recording: Recording, tags: int, seconds: float) -> SiteFigures:
+    client, rows = local.start(), np.arange(len(recording))
+    takes = list(schedule(recording, rows, 1, RATE_HZ, tags, WARM_UP_S + seconds))
+    processes = [*local.servers, *local.agents.values()]
+    with closing(Fpgas(local.site, local.targets())) as fpgas:
+        fpgas.idle(WARM_UP_S)
+        meter = Meter(*processes)
+        fpgas.idle(seconds / 2)
+        quiet_cores, meter = meter.cpu_s() / (seconds / 2), Meter(*processes)
+        with Collector(client.subscribe()) as collector:
+            outcome = run_trial(local.site, fpgas, takes, collector)
+            cores = meter.cpu_s() / min(time.monotonic() - fpgas.started_s, WARM_UP_S + seconds)
+    warm = outcome.due_s[outcome.burst] > fpgas.started_s + WARM_UP_S
+    median_ms, p99_ms = np.percentile(outcome.latency_s[warm] * 1e3, [50, 99]).tolist()
+    return SiteFigures(median_ms, p99_ms, cores, quiet_cores)
