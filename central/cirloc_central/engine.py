@@ -134,7 +134,7 @@ class Engine:
     def tidy(self, now_ns: int) -> None:
         """Set the pace, and end what has timed out. Call it about twice a second."""
         lag_ns = max((each.lag_ns for each in self.assembler.progress.values()), default=0)
-        if self.pacer.update(len(self.current.names), lag_ns):
+        if self.pacer.update(len(self.current.names), self.assembler.counts.published, lag_ns):
             for session in self.sessions.values():
                 session.send_ack()
         changed_ns = max(self._replaced_ns.values(), default=0)

@@ -15,7 +15,7 @@ from cirloc_edge.encoder import Encoder
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import Outbox
 from cirloc_edge.pace import Pace
-from cirloc_edge.sources import Reading, Source
+from cirloc_edge.sources import Reading, Source, UdpSource
 from cirloc_edge.uplink import Uplink
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_shared import schema
@@ -25,12 +25,11 @@ from cirloc_shared.bundle import Bundle
 from cirloc_shared.channels import Security
 from cirloc_shared.columns import Windows
 from cirloc_shared.status import AgentStatus, Books
-from cirloc_shared.timebase import TimeBase, unwrap
+from cirloc_shared.timebase import TimeBase
 
-HEARTBEAT_NS = 6_000_000
+HEARTBEAT_S = 0.006
 """An FPGA sends something every 5 ms, so a period's last watermark is waited for so long."""
-SLACK_NS = 300_000
-"""The agent wakes so long after a period's end. A busy FPGA has then sent that watermark."""
+READ_S = 0.1
 FULL_RATE_HZ = 50_000
 FAREWELL_S = 2.0
 CLIPPED = 32767
@@ -51,7 +50,7 @@ class Agent:
         encoder, boot_id = Encoder(bundle, receiver), uuid.uuid4().hex
         changeovers = [Changeover(encoder, receiver) for _ in servers]
         capacity = round(backlog_s * FULL_RATE_HZ * 1.15)  # the batches' own weight is on top
-        self._pace, self._base = Pace(len(servers)), TimeBase.of(bundle.manifest.site.radio)
+        self._pace = Pace(TimeBase.of(bundle.manifest.site.radio), len(servers))
         self._batcher = Batcher(changeovers, self._pace, Budget())
         self._heard = HeardAddresses()
         self._uplinks = [
@@ -84,19 +83,20 @@ class Agent:
         for uplink in self._uplinks:
             uplink.start()
         try:
-            asked_ns = time.monotonic_ns()
+            pace, asked_ns = self._pace, time.monotonic_ns()
             while not self._stopping:
-                # What this call gives had not yet arrived when the last one began.
+                # What this turn gets had not yet arrived when the last one began.
                 since_ns, asked_ns = asked_ns, time.monotonic_ns()
-                reading = source.read(0.1)
-                if reading and not self._pace.resting:
-                    reading = self._to_end_of_period(source, reading)
+                if isinstance(source, UdpSource):
+                    if not pace.resting:
+                        source.hold_until(pace.ends_period, HEARTBEAT_S)
+                    elif source.hold_heartbeats(READ_S) and not pace.wants_watermark(asked_ns):
+                        continue
+                reading = source.read(READ_S)
                 now_ns = time.monotonic_ns()
                 self._queue(reading, self._batcher(reading, since_ns, now_ns), now_ns)
-                if reading and not self._pace.resting:
-                    # Late or wild watermarks must not make the batches come any faster.
-                    due_ns = max(self._pace.due_ns + SLACK_NS, now_ns + self._pace.period_ns // 4)
-                    time.sleep(max(0, due_ns - time.monotonic_ns()) * 1e-9)
+                if reading and not pace.resting:
+                    time.sleep(max(0, pace.due_ns - time.monotonic_ns()) * 1e-9)
         finally:
             deadline = time.monotonic() + FAREWELL_S
             for uplink in self._uplinks:
@@ -120,16 +120,6 @@ class Agent:
             counts = (self._datagrams, dict(self._bad), self._lost)
         return AgentStatus(self._receiver, books, *counts, level_db, clipped, connected)
 
-    def _to_end_of_period(self, source: Source, reading: Reading) -> Reading:
-        """Read on until the watermark is past the period, so that its bursts need not wait."""
-        base, until_ns = self._base, time.monotonic_ns() + HEARTBEAT_NS
-        while reading.watermark is not None and (left_ns := until_ns - time.monotonic_ns()) > 0:
-            past = unwrap((reading.watermark << base.shift) - self._pace.due_counter, 0, base.bits)
-            if past >= 0 or (more := source.read(left_ns * 1e-9)) is None:
-                break
-            reading = reading.followed_by(more)
-        return reading
-
     def _queue(self, reading: Reading | None, results: list[Batched], now_ns: int) -> None:
         with self._changed:
             if reading:
@@ -142,7 +132,8 @@ class Agent:
                 self._latest = reading.windows if len(reading.windows) else self._latest
             for uplink, result in zip(self._uplinks, results, strict=False):
                 self._received += result.windows
-                uplink.outbox.dropped.update(result.dropped)
+                for reason, count in result.dropped.items():
+                    uplink.outbox.dropped[reason] += count
                 for batch in result.batches:
                     uplink.outbox.put(batch, now_ns)
             if results:

@@ -51,7 +51,7 @@ class Batcher:
         if reading is None or (reading.watermark is None and not len(reading.windows)):
             return self._silence(since_ns, now_ns)
         windows, self._spoke_ns, since_ns = reading.windows, now_ns, since_ns - reading.delay_ns
-        if not len(windows) and not self._pace.needs_heartbeat(now_ns):
+        if not len(windows) and not self._pace.wants_watermark(now_ns):
             return []
         ticks = int(windows.window_start[-1]) if reading.watermark is None else reading.watermark
         watermark = (ticks << self._base.shift) & self._base.mask
@@ -68,7 +68,8 @@ class Batcher:
                     result.dropped["too old"], own = len(own), own[:0]
                 if len(own) > most:
                     result.dropped["overload"], own = len(own) - most, own[-most:]
-                for encoder, part in changeover.divide(own, watermark, now_ns, result.dropped):
+                parts = changeover.divide(own, watermark, now_ns, result.dropped)
+                for encoder, part in parts:
                     if not len(part):
                         continue
                     records, usable = encoder(part)
@@ -76,7 +77,7 @@ class Batcher:
                         result.dropped["no signal"] += unusable
                         records = records[usable]
                     result.batches += self._cut(
-                        encoder.id, records, epoch, others, since_ns, now_ns
+                        encoder.id, records, epoch, others, since_ns, now_ns, part is parts[-1][1]
                     )
                 self._finish(result.batches, changeover.current.id, epoch)
         return results
@@ -114,8 +115,9 @@ class Batcher:
         others: list[Epoch],
         since_ns: int,
         now_ns: int,
+        is_last: bool,
     ) -> Iterator[Batch]:
-        """Batches whose watermarks promise no more than their own records show."""
+        """Unless these are the reading's last records, a watermark promises only what they show."""
 
         def came_in(candidate: Epoch) -> NDArray[np.bool_]:
             first, last = (candidate.clock.at(ns) for ns in (since_ns - STEP_NS, now_ns + STEP_NS))
@@ -130,7 +132,9 @@ class Batcher:
         for own, part in (*parts, (epoch, records)):
             if len(part):
                 t_cir = self._base.unwrap_before(part.t_cir, own.clock.at(now_ns))
-                last = min(int(t_cir.max()), own.clock.ticks) if own is epoch else int(t_cir.max())
+                last = own.clock.ticks
+                if not (own is epoch and is_last):
+                    last = min(int(t_cir.max()), last) if own is epoch else int(t_cir.max())
                 in_doubt = not (trusted and own is epoch)
                 for piece, mark in wire.cut(Records(part.tag, t_cir, part.latents), last):
                     yield Batch(
@@ -140,6 +144,9 @@ class Batcher:
     def _finish(self, batches: list[Batch], encoder_id: str, epoch: Epoch) -> None:
         """Only the last batch of a reading may carry the reading's watermark."""
         clock, in_doubt = epoch.clock, epoch is not self._epochs.trusted
+        if batches and (batches[-1].epoch, batches[-1].watermark) == (epoch.number, clock.ticks):
+            batches[-1].resting = self._pace.resting
+            return
         last = Batch(encoder_id, self._nothing, clock.ticks, clock.host_ns, epoch.number, in_doubt)
         last.resting = self._pace.resting
         if batches and (merged := batches[-1].followed_by(last)):

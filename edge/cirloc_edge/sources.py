@@ -5,6 +5,7 @@ import select
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -32,20 +33,6 @@ class Reading:
     bad_datagrams: Counter[str] = field(default_factory=Counter)  # by reason
     addresses: frozenset[str] = frozenset()  # of the windows' tags, where they have one
     delay_ns: int = 0  # how long the watermark may have been on its way
-
-    def followed_by(self, later: "Reading") -> "Reading":
-        """Both in one. An empty part is left out, since its taps may be of another type."""
-        parts = [each.windows for each in (self, later) if len(each.windows)] or [self.windows]
-        says_nothing = later.watermark is None and not len(later.windows)
-        return Reading(
-            Windows.concatenate(parts),
-            self.watermark if says_nothing else later.watermark,
-            self.datagrams + later.datagrams,
-            self.lost_datagrams + later.lost_datagrams,
-            self.bad_datagrams + later.bad_datagrams,
-            self.addresses | later.addresses,
-            later.delay_ns,
-        )
 
 
 class Source(Protocol):
@@ -81,6 +68,8 @@ class UdpPort:
             raise CirlocError(f"cannot listen on {listen}: {error.strerror}") from error
         self.address = Address(listen.host, self._socket.getsockname()[1])
         self._socket.setblocking(False)
+        self._poll, self._buffer = select.poll(), memoryview(bytearray(datagram.MAX_BYTES))
+        self._poll.register(self._socket, select.POLLIN)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
         # Linux reports twice what it has granted; the other half is for its own bookkeeping.
         granted = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2
@@ -93,21 +82,21 @@ class UdpPort:
             )
 
     def wait(self, timeout_s: float) -> bool:
-        return bool(select.select([self._socket], [], [], timeout_s)[0])
+        return bool(self._poll.poll(timeout_s * 1e3))
 
     def close(self) -> None:
         self._socket.close()
 
     def drain(self) -> tuple[list[bytes], int]:
         """The datagrams that wait, and how many came from other addresses."""
-        receive, fpga = self._socket.recvfrom, self._fpga
+        receive, buffer, fpga = self._socket.recvfrom_into, self._buffer, self._fpga
         datagrams, strangers, room = [], 0, 2 * BUFFER_BYTES
         try:
             while room > 0:  # a flood must not keep us here
-                data, sender = receive(datagram.MAX_BYTES)
-                room -= len(data) + 256
+                size, sender = receive(buffer)
+                room -= size + 256
                 if fpga is None or sender[0] == fpga:
-                    datagrams.append(data)
+                    datagrams.append(buffer[:size].tobytes())
                 else:
                     strangers += 1
         except BlockingIOError:
@@ -135,11 +124,29 @@ class UdpSource:
         self.address = self._port.address
         self._uncaptured = 0
         self._sequence: int | None = None
+        self._held: list[bytes] = []
+        self._strangers, self._is_fresh = 0, False
+
+    def hold_heartbeats(self, timeout_s: float) -> bool:
+        """Keep what arrives for `read`, at far less cost. Say whether it was just a heartbeat."""
+        before, self._is_fresh = len(self._held), self._hold(timeout_s)
+        return len(self._held) == before + 1 and len(self._held[-1]) == datagram.HEADER_BYTES
+
+    def hold_until(self, is_enough: Callable[[int], bool], timeout_s: float) -> None:
+        """Keep what arrives for `read`, until a watermark `is_enough` or the time is up."""
+        until_s = time.monotonic() + timeout_s
+        while (left_s := until_s - time.monotonic()) > 0 and self._hold(left_s):
+            self._is_fresh = True
+            if not self._held or is_enough(datagram.watermark_of(self._held[-1])):
+                return
 
     def read(self, timeout_s: float) -> Reading | None:
-        if not self._port.wait(timeout_s):
+        if not self._is_fresh:  # a watermark that has been held would pass for a step of the clock
+            self._is_fresh = self._hold(timeout_s)
+        if not self._is_fresh:
             return None
-        datagrams, strangers = self._port.drain()
+        datagrams, strangers = self._held, self._strangers
+        self._held, self._strangers, self._is_fresh = [], 0, False
         parsed = self._codec.parse(datagrams)
         if self.capture:
             self.capture.append(datagrams, time.time_ns())
@@ -153,6 +160,13 @@ class UdpSource:
 
     def close(self) -> None:
         self._port.close()
+
+    def _hold(self, timeout_s: float) -> bool:
+        if arrived := self._port.wait(timeout_s):
+            datagrams, strangers = self._port.drain()
+            self._held += datagrams
+            self._strangers += strangers
+        return arrived
 
     def _lost(self, sequences: list[int]) -> int:
         if not sequences:

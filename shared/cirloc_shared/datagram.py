@@ -18,7 +18,8 @@ MOST_REORDERED = 1024
 
 _FORMAT = struct.Struct("<4sBBH")  # magic, version, sample type, taps
 _STAMP = struct.Struct("<Iq")  # sequence, watermark
-HEADER_BYTES = _FORMAT.size + _STAMP.size
+_HEADER = struct.Struct(f"<{_FORMAT.size}sIq")  # both, with the first as bytes
+HEADER_BYTES = _HEADER.size
 _SAMPLE_TYPES = ("<i2", "<f4")
 
 
@@ -46,17 +47,20 @@ class Codec:
     def parse(self, datagrams: Iterable[bytes]) -> Parsed:
         bodies: dict[bytes, list[bytes]] = {prefix: [] for prefix in self._records}
         sequences, newest, watermark, bad = [], 0, None, Counter[str]()
+        sizes, read_header = self._sizes, _HEADER.unpack_from
         for datagram in datagrams:
-            prefix, length = datagram[: _FORMAT.size], len(datagram) - HEADER_BYTES
-            size = self._sizes.get(prefix)
-            if size is None or length < 0 or length % size:
-                bad["length" if size or length < 0 else _fault(prefix)] += 1
+            if (length := len(datagram) - HEADER_BYTES) < 0:
+                bad["length"] += 1
                 continue
-            sequence, mark = _STAMP.unpack_from(datagram, _FORMAT.size)
+            prefix, sequence, mark = read_header(datagram)
+            if (size := sizes.get(prefix)) is None or length % size:
+                bad["length" if size else _fault(prefix)] += 1
+                continue
             if watermark is None or not 0 < (newest - sequence) % 2**32 <= MOST_REORDERED:
                 newest, watermark = sequence, mark
             sequences.append(sequence)
-            bodies[prefix].append(datagram[HEADER_BYTES:])
+            if length:
+                bodies[prefix].append(datagram[HEADER_BYTES:])
         parts = [_windows(b"".join(body), self._records[p]) for p, body in bodies.items() if body]
         return Parsed(Windows.concatenate(parts or [self._nothing]), sequences, watermark, bad)
 
@@ -80,13 +84,19 @@ class Codec:
         ]
 
 
+def watermark_of(datagram: bytes) -> int:
+    """In hardware ticks. The datagram is not checked."""
+    return int.from_bytes(datagram[HEADER_BYTES - 8 : HEADER_BYTES], "little", signed=True)
+
+
 def _windows(body: bytes, record: np.dtype[np.void]) -> Windows:
     rows = np.frombuffer(body, record)
-    cir = rows["cir"].copy()
+    cir = rows["cir"]
     if cir.dtype.kind == "f":
+        cir = cir.copy()
         # NaN, or a size whose square overflows, becomes a window with no signal, which is counted.
         cir[~(np.abs(cir) < 1e15).all(axis=(1, 2))] = 0
-    return Windows(rows["tag"].copy(), rows["window_start"].copy(), cir)
+    return Windows(rows["tag"].copy(), rows["window_start"], cir)
 
 
 def _fault(prefix: bytes) -> str:

@@ -63,13 +63,12 @@ class Runner:
                 self._sized = {size: _Sized(content, size, width) for size in BATCH_SIZES}
         except (ValueError, RuntimeError) as error:
             raise CirlocError(f"{name} does not load as a TFLite model: {error}") from error
+        outputs = self._sized[BATCH_SIZES[0]].outputs.items()
+        self._rows = {key: (view().shape[1:], view().dtype) for key, view in outputs}
 
     def __call__(self, **inputs: NDArray[Any]) -> dict[str, NDArray[Any]]:
         count = len(next(iter(inputs.values())))
-        outputs = {
-            name: np.empty((count, *view().shape[1:]), view().dtype)
-            for name, view in self._sized[BATCH_SIZES[0]].outputs.items()
-        }
+        outputs = {key: np.empty((count, *row), kind) for key, (row, kind) in self._rows.items()}
         start = 0
         while start < count:
             left = count - start

@@ -1,6 +1,7 @@
 """Small indices for 32-bit tag ids."""
 
 import numpy as np
+import numpy.ma  # or `np.unique` would load it at the first burst, and hold that up
 from numpy.typing import NDArray
 
 MAX_TAGS = 1 << 16
@@ -26,7 +27,7 @@ class TagTable:
 
         One call takes at most MAX_TAGS different tags.
         """
-        place = np.searchsorted(self._sorted, tag)
+        place = self._sorted.searchsorted(tag)
         new, emptied = tag[self._sorted[place] != tag], False
         if len(new):
             new = np.unique(new)

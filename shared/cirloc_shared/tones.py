@@ -22,9 +22,9 @@ def find(taps: Taps, floor: Floats) -> Taps:
     size = np.abs(taps)
     quiet = size < 2 * floor[:, None]
     length = _STEPS * taps.shape[1]
-    spectrum = np.fft.fft(taps * quiet, length)
+    spectrum = np.fft.fft(taps * quiet, length, norm="forward")  # with a norm, it stays in float32
     line = np.abs(spectrum).argmax(axis=1)
-    total = spectrum[np.arange(len(taps)), line]
+    total = spectrum[np.arange(len(taps)), line] * length
     total *= np.abs(total) > _COHERENCE * (size * quiet).sum(axis=1)
     amplitude = (total / np.maximum(quiet.sum(axis=1), 1)).astype(np.complex64)
     turns = np.exp(2j * np.pi / length * np.arange(length)).astype(np.complex64)

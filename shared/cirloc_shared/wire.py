@@ -78,8 +78,9 @@ class Packer:
             index, new, batch.forget_tags = self._tags.look_up(records.tag)
             base = int(records.t_cir.min())
             batch.base = base & self._mask
-            batch.new_tags = new.astype("<u4").tobytes()
-            batch.tag_index = index.astype("<u2").tobytes()
+            if len(new):
+                batch.new_tags = new.astype("<u4").tobytes()
+            batch.tag_index = index.astype("<u2", copy=False).tobytes()
             batch.time = (records.t_cir - base).astype("<u4").tobytes()
             batch.latents = records.latents.tobytes()
 

@@ -18,6 +18,7 @@ from cirloc_shared.capture import Capture, CaptureWriter
 from cirloc_shared.datagram import Codec
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.listener_port import SerialPort, parse_source
+from cirloc_shared.timebase import TimeBase
 from cirloc_training.simulator.scene import site_toml
 from tests import boards
 from tests.boards import BOOT, RADIO, Cable
@@ -101,7 +102,8 @@ def test_boards_that_broadcast_to_one_port_each_reach_their_own_agent():
 def test_frames_that_queue_in_a_board_are_no_step_of_its_clock(tmp_path):
     (tmp_path / "site.toml").write_text(site_toml(boards.SITE))
     encoder = Encoder(Bundle.read(tmp_path / "site.toml"), "a")
-    batcher, batches, now_s = Batcher([Changeover(encoder, "a")], Pace(1), Budget()), [], 0
+    pace = Pace(TimeBase.of(RADIO), 1)
+    batcher, batches, now_s = Batcher([Changeover(encoder, "a")], pace, Budget()), [], 0
     with (
         closing(Cable(tmp_path / "tty").plug()) as cable,
         closing(ListenerSource(SerialPort(str(cable.path)), RADIO)) as source,

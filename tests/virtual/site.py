@@ -158,7 +158,7 @@ class Agent(Host):
         self.changeovers = [Changeover(encoder, str(index)) for _ in range(plan.shards)]
         self.outboxes = [Outbox(10**6) for _ in self.changeovers]
         self.streams, self.received, self.full_at = {}, 0, None
-        self.pace = (Pace if plan.rests else SlowPace)(plan.shards)
+        self.pace = (Pace if plan.rests else SlowPace)(site.air.base, plan.shards)
         self._batcher = Batcher(self.changeovers, self.pace, stand_ins.Budget())
         self._boot_id, self._read_s, self._read_ns = (
             str(next(site.numbers)),

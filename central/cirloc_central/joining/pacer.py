@@ -2,6 +2,10 @@
 
 from cirloc_shared.wire import LEAST_PERIOD_NS
 
+USUAL_NS = 14_000_000
+"""The longest period that gets a position to its subscriber in about 20 ms."""
+CROWDED_POSITIONS = 8000
+"""With more between two updates, the rounds take some of that time, and the period is less."""
 STREAM_NS = 100_000
 """Each receiver adds this to the period, so that no site sends over 10,000 batches a second."""
 SLOWEST_NS = 8 * LEAST_PERIOD_NS
@@ -12,26 +16,27 @@ CREEP_NS = 500_000
 """At each update, so much more of a lasting lag is put down to the network."""
 
 
-def usual_period_ns(receivers: int) -> int:
-    return max(LEAST_PERIOD_NS, receivers * STREAM_NS)
+def usual_period_ns(receivers: int, crowded: bool = False) -> int:
+    return max(LEAST_PERIOD_NS if crowded else USUAL_NS, receivers * STREAM_NS)
 
 
 class Pacer:
     def __init__(self, receivers: int) -> None:
         self.period_ns = usual_period_ns(receivers)
         self.longest_ns = self.period_ns  # that an agent may still be using
-        self._network_ns = self._behind = self._calm = 0
+        self._network_ns = self._behind = self._calm = self._published = 0
 
-    def update(self, receivers: int, lag_ns: int) -> bool:
+    def update(self, receivers: int, published: int, lag_ns: int) -> bool:
         """Call it twice a second, with the batches' age when they are read. True for a change."""
         self._network_ns = min(lag_ns, self._network_ns + CREEP_NS)
         queued_ns, before_ns = lag_ns - self._network_ns, self.period_ns
+        crowded, self._published = published - self._published > CROWDED_POSITIONS, published
         self._behind = self._behind + 1 if queued_ns > 2 * before_ns else 0
         self._calm = self._calm + 1 if queued_ns < before_ns else 0
         if self._behind >= BEHIND_UPDATES:
             self.period_ns = min(2 * before_ns, SLOWEST_NS)
         elif self._calm >= CALM_UPDATES:
             self.period_ns, self._calm = before_ns // 2, 0
-        self.period_ns = max(self.period_ns, usual_period_ns(receivers))
+        self.period_ns = max(self.period_ns, usual_period_ns(receivers, crowded))
         self.longest_ns = max(before_ns, self.period_ns)
         return self.period_ns != before_ns
