@@ -84,7 +84,8 @@ class TimeBase:
     ) -> NDArray[np.float32]:
         """Calibrated arrival times in metres, less each burst's median; 0 where not heard.
 
-        `t_cir` is [burst, receiver] in fine ticks, wrapped or not. `offset_s` is [receiver].
+        `t_cir` is [burst, receiver] in fine ticks, wrapped or not. `offset_s` is [receiver], or
+        has the same shape.
         """
         rows = np.arange(len(t_cir))
         ticks = unwrap(t_cir - t_cir[rows, heard.argmax(axis=1), None], 0, self.bits)

@@ -24,10 +24,12 @@ MAX_SPAN = 1 << 32
 LINK_DELAY_NS = 500_000_000
 """How long a window may take to reach its agent, where no sound watermark says otherwise."""
 _TAG_AND_TIME_BYTES = 6
+_INDEX, _TIME = np.dtype("<u2"), np.dtype("<u4")
+_LATENT_TYPES = {name: np.dtype(name) for name in ("int8", "float32")}
 
 
 def record_bytes(manifest: Manifest) -> int:
-    return _TAG_AND_TIME_BYTES + manifest.latents * np.dtype(manifest.latent_type).itemsize
+    return _TAG_AND_TIME_BYTES + manifest.latents * _LATENT_TYPES[manifest.latent_type].itemsize
 
 
 def hello(manifest: Manifest, encoder_id: str, **fields: Any) -> pb.Hello:
@@ -111,13 +113,14 @@ class Unpacker:
         if new:
             self._tags = np.concatenate([self._tags, np.frombuffer(new, "<u4")])
         try:
-            tag = self._tags.take(np.frombuffer(index, "<u2"))
+            tag = self._tags.take(np.frombuffer(index, _INDEX))
         except IndexError:
             raise CirlocError("a batch names a tag that is not in its stream's table") from None
-        values = np.frombuffer(latents, manifest.latent_type if manifest else "int8")
+        values = np.frombuffer(latents, _LATENT_TYPES[manifest.latent_type if manifest else "int8"])
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise CirlocError("a batch holds a latent that is not a number")
-        t_cir = np.add(np.frombuffer(time, "<u4"), base, dtype=np.int64)
+        t_cir = np.frombuffer(time, _TIME).astype(np.int64)
+        t_cir += base
         return Records(tag, t_cir, values.reshape(count, manifest.latents if manifest else 0))
 
 

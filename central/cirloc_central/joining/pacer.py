@@ -6,8 +6,8 @@ USUAL_NS = 14_000_000
 """The longest period that gets a position to its subscriber in about 20 ms."""
 CROWDED_POSITIONS = 8000
 """With more between two updates, the rounds take some of that time, and the period is less."""
-STREAM_NS = 100_000
-"""Each receiver adds this to the period, so that no site sends over 10,000 batches a second."""
+STREAM_NS = 125_000
+"""Each receiver adds this to the period, so that no site sends over 8,000 batches a second."""
 SLOWEST_NS = 8 * LEAST_PERIOD_NS
 """A server that falls behind lengthens the period up to this."""
 BEHIND_UPDATES, CALM_UPDATES = 2, 4

@@ -40,6 +40,8 @@ SHADOW_S = 20.0
 MOVED_S = 5.0
 """A tag that seems to have moved is not used, but raises its alarm only after so long."""
 NOTICE_S = 3600.0
+TAGS_AN_UPDATE = 16
+"""With more reference tags, their levels are taken in turns, so that no update takes long."""
 
 
 class Drift:
@@ -65,6 +67,7 @@ class Drift:
         self._fitted_s = np.full(receivers, np.nan)  # when most of its paths last fitted
         self._recalibrated_s: dict[str, float] = {}
         self._bursts: list[Bursts] = []
+        self._rows: list[Levels] = []  # of the first tags, while the others wait for their turn
         self._estimates: deque[Metres] = deque(maxlen=STEADY_UPDATES)
         self._listened_s, self._updated_s = 0.0, np.inf
 
@@ -82,12 +85,16 @@ class Drift:
         self._listened_s += max(0.0, now_s - self._updated_s) * listening
         self._updated_s = now_s
         self._sort_bursts()
-        if not any(each.new for each in self._arrivals):
+        turn = self._arrivals[len(self._rows) :][:TAGS_AN_UPDATE]
+        if not (self._rows or any(each.new for each in self._arrivals)):
             return False
-        if any(each.is_due(self._listened_s) for each in self._arrivals):
+        if any(each.is_due(self._listened_s) for each in turn):
             return False
-        rows = [each.take(self.drift_m) for each in self._arrivals]
-        level_m, error_m = (np.array(column) for column in zip(*rows, strict=True))
+        self._rows += [each.take(self.drift_m) for each in turn]
+        if len(self._rows) < len(self._arrivals):
+            return False
+        level_m, error_m = (np.array(column) for column in zip(*self._rows, strict=True))
+        self._rows = []
         if not self._surveyed:
             self._measure_delays(level_m)
             return False
@@ -121,9 +128,12 @@ class Drift:
             return
         bursts, self._bursts = Bursts.concatenate(self._bursts), []
         # A burst's time of sending is taken from its median receiver, so a fragment is of no use.
-        bursts = bursts[bursts.heard.sum(axis=1) >= 3].dense(len(self.drift_m))
-        arrival_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s)
-        arrival_m = np.where(bursts.heard, arrival_m, np.nan)
+        bursts = bursts[bursts.links() >= 3]
+        slot_m = self._base.relative_m(bursts.t_cir, bursts.heard, self._offset_s[bursts.receiver])
+        arrival_m = np.full((len(bursts), len(self.drift_m)), np.nan, np.float32)
+        arrival_m.ravel()[bursts.dense_index(len(self.drift_m))[bursts.heard]] = slot_m[
+            bursts.heard
+        ]
         for k in np.flatnonzero(np.isin(self.tags, bursts.tag)):
             late_m = arrival_m[bursts.tag == self.tags[k]] - self._expected_m[k]
             self._arrivals[k].add(late_m, self._listened_s)
@@ -141,11 +151,14 @@ class Drift:
 
     def _find_moved(self, level_m: Metres) -> None:
         """A tag has moved if most receivers see a change that no other tag confirms."""
-        heard = np.flatnonzero(np.isfinite(level_m).sum(axis=1) >= 3)
-        for k in heard:
-            # Its own row would compare it with itself; zero there compares it with no change.
-            others = np.where(np.arange(len(level_m))[:, None] == k, 0, level_m)
-            self._moved[k] = not np.any(nan_median(abs(centred(level_m[k] - others)), 1) < SMALL_M)
+        heard = np.isfinite(level_m).sum(axis=1) >= 3
+        self._moved[heard] = False
+        for k in np.flatnonzero(heard & ~_is_level(level_m)):
+            paths = np.isfinite(level_m[k])
+            others = np.delete(level_m[:, paths], k, axis=0)
+            # A tag that shares only a few of its receivers can confirm nothing.
+            others = others[2 * np.isfinite(others).sum(axis=1) > paths.sum()]
+            self._moved[k] = not _is_level(level_m[k, paths] - others).any()
 
     def _follow(self, levels: Levels, now_s: float) -> bool:
         level_m, error_m = levels
@@ -185,6 +198,11 @@ class Drift:
         unlike = (paths >= 2) & (early > 0) & (2 * (late + early) > paths)
         misplaced = unlike | (now_s - self._fitted_s > SHADOW_S)
         self._misplaced = np.where(paths, misplaced, self._misplaced)
+
+
+def _is_level(change_m: Metres) -> NDArray[np.bool_]:
+    """[tag], whether most of its paths have changed alike."""
+    return nan_median(np.abs(centred(change_m)), 1) < SMALL_M
 
 
 def _aligned(level_m: Metres) -> Metres:

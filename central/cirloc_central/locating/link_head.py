@@ -135,21 +135,22 @@ class LinkHead:
             inputs["latents"] = (bursts.latents - self._zero) * self._scale
         out = self._run(**inputs)
         fix, fits = out["fix"], out["fits"]
-        links = LinkFits(bursts.receiver, fits[..., :3], *fits.transpose(2, 0, 1)[3:])
+        # One copy makes each column contiguous, which all that follows is the faster for.
+        links = LinkFits(bursts.receiver, fits[..., :3], *fits.transpose(2, 0, 1)[3:].copy())
         radius_m = fix[:, 3] - np.minimum(self._cut_share * fix[:, 3], MOST_CUT_M)
-        radius_m = np.maximum(radius_m, _discord_m(links, bursts.heard))
+        radius_m = np.maximum(radius_m, _discord_m(links, bursts))
         trusted = (radius_m <= MAX_RADIUS_M) & np.isfinite(fix.sum(axis=1))
         refusal = np.where(trusted, LOCATED, HOPELESS_GEOMETRY).astype(np.uint8)
         return Fixes(fix[:, :3].copy(), radius_m, fix[:, 4].copy(), refusal, links)
 
 
-def _discord_m(links: LinkFits, heard: NDArray[np.bool_]) -> NDArray[np.float32]:
+def _discord_m(links: LinkFits, bursts: Bursts) -> NDArray[np.float32]:
     """[burst] the mean residual of the links that stray, where over a third do; else 0.
 
     When most receivers' times are wrong, a few links agree by chance, and the network trusts them.
     """
     size_m = np.abs(links.residual_m)
-    strays = heard & (size_m > STRAY_SCALES * links.late_m)
-    count = strays.sum(axis=1, dtype=np.float32)
-    mean_m = (size_m * strays).sum(axis=1) / np.maximum(count, 1)
-    return np.asarray(mean_m * (3 * count > heard.sum(axis=1)))
+    strays = (bursts.heard & (size_m > STRAY_SCALES * links.late_m)).astype(np.float32)
+    count = np.einsum("ij->i", strays)
+    mean_m = np.einsum("ij,ij->i", size_m, strays) / np.maximum(count, 1)
+    return np.asarray(mean_m * (3 * count > bursts.links()))

@@ -50,9 +50,11 @@ class TagArrivals:
 
     def take(self, drift_m: NDArray[np.float64]) -> Levels:
         """Its row of the levels, beyond the drift that is known."""
-        late_m, count = self._late_m - drift_m, max(self.new, LEAST_BURSTS)
+        levels, count = Levels(*np.full((2, len(drift_m)), np.nan)), max(self.new, LEAST_BURSTS)
         if not self.new:
-            return Levels(*np.full((2, len(drift_m)), np.nan))
+            return levels
+        paths = np.flatnonzero(np.isfinite(self._late_m).any(axis=0))  # few, in a large site
+        late_m = self._late_m[:, paths] - drift_m[paths]
         self.new, heard = 0, np.isfinite(late_m[-count:]).sum(axis=0)
         level_m = receiver_effects(late_m[-count:])
         # For Gaussian noise, the median change from burst to burst is 0.95 sigma, whatever steps
@@ -60,7 +62,8 @@ class TagArrivals:
         sigma_m = nan_median(np.abs(centred(np.diff(late_m, axis=0))), 0) / 0.95
         error_m = 1.25 * sigma_m / np.sqrt(np.maximum(heard, 1))
         known = (heard >= LEAST_HEARD) & np.isfinite(error_m)
-        return Levels(np.where(known, level_m, np.nan), np.where(known, error_m, np.nan))
+        levels.level_m[paths[known]], levels.error_m[paths[known]] = level_m[known], error_m[known]
+        return levels
 
 
 def centred(values: NDArray[np.float64]) -> NDArray[np.float64]:

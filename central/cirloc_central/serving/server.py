@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from cirloc_central.serving.upgrades import Upgrades
 from cirloc_central.serving.zone_events import ZoneEvents
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos import cirloc_pb2_grpc as rpc
+from cirloc_shared import wire
 from cirloc_shared.status import Alarm, ServerStatus
 
 if TYPE_CHECKING:  # pyarrow is slow to import
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 LEAST_GAP_S = 0.002
 """Between rounds of fusion. A round costs as much as some 50 bursts, however few it has."""
 PATIENCE_PERIODS = 1.2
-ACK_S, MONITOR_S = 0.2, 0.5
+MONITOR_S = 0.5
 
 
 class Server:
@@ -56,6 +58,7 @@ class Server:
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: set[tuple[str, int]] = set()
         self._earliest_s = self._due_s = 0.0
+        self._published = asyncio.Event()
 
     async def run(self, server: Any, stop: asyncio.Event) -> None:
         """Serve on the `grpc.aio.Server` until `stop` is set."""
@@ -113,6 +116,7 @@ class Server:
         for positions, bundle in engine.step(time.monotonic_ns, _to_utc_ns()):
             self._subscribers.publish(positions, bundle)
             self.zones.take(positions)
+            self._published.set()
             for output in self.outputs:
                 output.publish(positions, bundle.manifest)
         # However long fusing takes, reading gets its share, so that overload is shed and counted.
@@ -127,15 +131,25 @@ class Server:
         """The time after which a round no longer waits for the busy agents."""
         return self._engine.pacer.period_ns * PATIENCE_PERIODS * 1e-9
 
+    async def _pause(self, seconds: float) -> None:
+        """Sleep, and then until a round has published, so that chores fall between two periods."""
+        await asyncio.sleep(seconds)
+        self._published.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience_s()):
+                await self._published.wait()
+        await asyncio.sleep(0)  # the subscribers' streams go first
+
     async def _acknowledge(self) -> None:
         while True:
-            await asyncio.sleep(ACK_S)
+            # A busy agent is answered in passing within this time, and needs no message of its own.
+            await self._pause(1.25 * wire.READ_ACK_EVERY * self._engine.pacer.period_ns * 1e-9)
             self._engine.acknowledge(self._history.stored if self._history else None, _to_utc_ns())
 
     async def _watch(self) -> None:
         saved, saving = self._engine.current.drift.drift_m.tolist(), None
         while True:
-            await asyncio.sleep(MONITOR_S)
+            await self._pause(MONITOR_S)
             self._engine.tidy(time.monotonic_ns())
             if self._history:
                 self._history.site = self._engine.current.manifest.site

@@ -70,7 +70,9 @@ class Subscribers:
 
     def publish(self, positions: Positions, bundle: Bundle) -> None:
         step = position_batches.MAX_POSITIONS
-        parts = [positions[start : start + step] for start in range(0, len(positions), step)]
+        parts = [positions]
+        if len(positions) > step:
+            parts = [positions[start : start + step] for start in range(0, len(positions), step)]
         for subscriber in self.all:
             if subscriber.late or not positions.late[0]:
                 subscriber.queue.extend((part, bundle) for part in parts)
