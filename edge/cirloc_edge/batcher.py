@@ -14,8 +14,8 @@ from cirloc_edge.sources import Reading
 from cirloc_shared import wire
 from cirloc_shared.budget import Budget
 from cirloc_shared.columns import Records, Windows
-from cirloc_shared.epochs import STEP_NS, Epoch, Epochs
-from cirloc_shared.timebase import TimeBase
+from cirloc_shared.epochs import FIRST_EPOCH, SETTLE_NS, STEP_NS, Epoch, Epochs
+from cirloc_shared.timebase import RadioClock, TimeBase
 
 SILENT_NS = 250_000_000
 """How often an agent says that its source is silent, so that the server need not wait for it."""
@@ -129,6 +129,12 @@ class Batcher:
             theirs = came_in(other) & ~(trusted & came_in(epoch))
             parts.append((other, records[theirs]))
             records = records[~theirs]
+        # The first watermark is taken on trust, but only for the records that bear it out.
+        untried = epoch.number == FIRST_EPOCH and now_ns < epoch.began_ns + SETTLE_NS
+        if untried and (strays := ~came_in(epoch)).any():
+            own_clock = RadioClock(self._base, int(records.t_cir[strays][-1]), now_ns)
+            parts.append((Epoch(0, now_ns, own_clock), records[strays]))
+            records = records[~strays]
         for own, part in (*parts, (epoch, records)):
             if len(part):
                 t_cir = self._base.unwrap_before(part.t_cir, own.clock.at(now_ns))

@@ -19,10 +19,10 @@ class Columns:
         return cls.__match_args__
 
     def __len__(self) -> int:
-        return len(getattr(self, self.__match_args__[0]))
+        return len(getattr(self, self.names()[0]))
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        return type(self)(*[getattr(self, name)[rows] for name in self.__match_args__])
+        return type(self)(*[getattr(self, name)[rows] for name in self.names()])
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

@@ -10,7 +10,7 @@ SETTLE_NS = 2_000_000_000
 """A step is believed once the counter has run steadily from it for so long."""
 DRIFT = 100e-6
 """How far the rates of two crystals may differ."""
-MOST_UNSETTLED = 3
+FIRST_EPOCH, MOST_UNSETTLED = 1, 3
 CREEP = 5 * DRIFT
 """How fast a counter that falls behind the host's clock is followed."""
 

@@ -18,9 +18,10 @@ import psutil
 
 from cirloc_central.client import Client
 from cirloc_deploy.hosts.certificates import issue
-from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.central import Load
 from cirloc_deploy.rehearsal.bench.edge import measure_edge
 from cirloc_deploy.rehearsal.bench.run import bench, subject
+from cirloc_deploy.rehearsal.bench.traffic import Pool
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
 from cirloc_shared.address import Address
@@ -152,7 +153,7 @@ def main(given):
         for name, value in bench(path, recording, folder, RATE_HZ, TAGS, 60).items():
             show(name, value)
         bundle = Bundle.read(path)
-        pool, chunk = locatable(bundle, recording), next(recording.chunks())[1]
+        pool, chunk = Pool.of(bundle, recording), next(recording.chunks())[1]
         limits(bundle, chunk, pool)
         one_at_a_time(path, recording, pool)
         options(path, bundle, recording, pool, folder)

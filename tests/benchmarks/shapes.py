@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cirloc_central.client import Client
-from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.central import Load
 from cirloc_deploy.rehearsal.bench.edge import measure_edge
+from cirloc_deploy.rehearsal.bench.traffic import Pool
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
@@ -49,7 +50,7 @@ def main(folder):
                     setting = (Client(server.address), recording, rate_hz, tags, SECONDS)
                     figures = measure_edge(local, *setting, datagram_bytes=size)
                 else:
-                    load = Load(bundle, locatable(bundle, recording), rate_hz, tags)
+                    load = Load(bundle, Pool.of(bundle, recording), rate_hz, tags)
                     figures = load.measure(server, SECONDS)
             print(f"{name}, {rate_hz}/s, {tags} tags, {size} B: {figures}", flush=True)
 

@@ -33,6 +33,7 @@ class Witness:
     def __init__(self, site):
         self._site, self._plan, self._air = site, site.plan, site.air
         self.publications = defaultdict(list)  # by burst
+        self.batches_s = []  # when each batch arrived
         self.dropped, self.raised = Counter(), set()
         # [burst, receiver]: the encoder of each record that an agent took and did not lose itself
         self._sent = np.full(site.air.heard.shape, NOT_SENT)
@@ -53,6 +54,7 @@ class Witness:
             self._unacknowledged[agent].update(bursts.tolist())
 
     def received(self, stream, batch):
+        self.batches_s += [self._site.now] * bool(batch.sequence)
         if batch.latents:
             latents = np.frombuffer(batch.latents, np.float32).reshape(-1, 4)
             bursts, receiver = latents[:, BURST].astype(int), stream.agent.index

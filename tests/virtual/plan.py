@@ -139,13 +139,8 @@ def _fault(rng, kind, plan):
 
 
 def _unseen(fault, faults, plan):
-    """An agent cannot see a step that it was frozen through, one at its start, or two at once."""
+    """An agent cannot see a step that it was frozen through, or two at once."""
     margin = 2 * plan.period
-    starts = [each.end for each in faults if each.kind == "agent crash"]
-    if fault.kind in ("reset", "wild watermark") and any(
-        fault.start - margin < start < fault.end for start in starts
-    ):
-        return True
     steps = [each for each in faults if each.kind in OF_CLOCKS and each is not fault]
     if fault.kind == "reset" and any(
         s.start - margin < fault.start < s.end + margin for s in steps

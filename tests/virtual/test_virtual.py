@@ -11,6 +11,7 @@ from cirloc_central.joining.progress import Progress
 from cirloc_central.joining.spans import Spans
 from cirloc_central.joining.timeline import Stamp, Timeline
 from cirloc_central.session import Session
+from cirloc_edge import batcher
 from cirloc_shared import epochs, wire
 from cirloc_shared.timebase import TimeBase, unwrap
 from tests.virtual.plan import DW1000, Fault, Plan, draw
@@ -54,6 +55,9 @@ PLANS = {
     "starved server": plan(Fault("starvation", 2, 4)),
     "outage after a reset": plan(Fault("reset", 1, size=-3600), Fault("server crash", 4, 2)),
     "reset in an outage": plan(Fault("server crash", 2, 4), Fault("reset", 4, size=-3600)),
+    "a start amid wild watermarks": plan(
+        Fault("agent crash", 1, 1, ALL), Fault("wild watermark", 1.9, 0.6, ALL, 0.5)
+    ),
     "the same counters again": plan(Fault("reset", 4, size=-2)),
     "no tag for most of a wrap": plan(
         Fault("server crash", 2, 14), Fault("no tags", 3, 10), radio=DW1000, seconds=18, period=0.2
@@ -65,6 +69,7 @@ PLANS = {
     ),
     "overload": plan(Fault("overload", 1, 6), tags=30, blink=0.1),
 }
+ALL_WILD = ("all watermarks wild", "a start amid wild watermarks")
 
 
 def first_publications(witness):
@@ -76,7 +81,7 @@ def test_a_known_fault(name):
     witness = simulate(PLANS[name])
     assert len(witness.publications) > 50
     assert witness.raised - {"offline", "silent"} == ({"overload"} if "overload" in name else set())
-    if not PLANS[name].of_kind("reset") and name != "all watermarks wild":
+    if not PLANS[name].of_kind("reset") and name not in ALL_WILD:
         assert max(abs(each.utc_error_s) for each in first_publications(witness)) < 0.01
     if name == "overload":
         assert witness.dropped["overload"] > 0 == witness.dropped["already fused"]
@@ -157,6 +162,7 @@ PUT_BACK = [
     ("reconnects in turn", NO_WAITING, "lost|part of its records"),
     ("wild watermarks", [*NO_STEPS, (Timeline, "_elect", earliest_clock_wins)], "UTC"),
     ("all watermarks wild", NO_STEPS, "UTC"),
+    ("a start amid wild watermarks", [(batcher, "FIRST_EPOCH", -1)], "UTC"),
     (
         "reset in an outage",
         [(Timeline, "place", backlog_on_the_present_clock(Timeline.place))],

@@ -87,8 +87,10 @@ def bench(
             whole = site.measure_site(local, recording, tags, seconds / 3)
     trial_s, trials = max(1, seconds * TRIAL_SHARE), min(MOST_TRIALS, round(seconds / 6))
     sustained = {
-        "edge_sustained_per_s": _highest(edge_sustains, rate_hz, not at_edge.edge_lost, trials),
-        "central_sustained_per_s": _highest(central_sustains, rate_hz, _kept_up(at_centre), trials),
+        "edge_sustained_per_s": highest_rate(edge_sustains, rate_hz, not at_edge.edge_lost, trials),
+        "central_sustained_per_s": highest_rate(
+            central_sustains, rate_hz, _kept_up(at_centre), trials
+        ),
     }
     return asdict(at_edge) | asdict(at_centre) | asdict(whole) | sustained
 
@@ -97,7 +99,7 @@ def _kept_up(figures: CentralFigures) -> bool:
     return not figures.central_lost and figures.central_p99_ms <= SUSTAINED_P99_MS
 
 
-def _highest(
+def highest_rate(
     sustains: Callable[[float], bool], rate_hz: float, sustained: bool, trials: int
 ) -> float | None:
     """Go up from a rate that was `sustained`, or else down. None if no rate was."""
