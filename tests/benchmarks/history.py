@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 
 from cirloc_central.history import tables
 from cirloc_central.history.folder import AFTER_NS, BEFORE_NS
@@ -34,7 +35,7 @@ def build(folder):
     for number in range(7 * 24 * HOUR_S // FILE_S):
         first_ns = UTC_NS + number * FILE_S * 10**9
         time_ns = table["time"].cast("int64").to_numpy() + first_ns
-        moved = table.set_column(0, tables.POSITIONS.field("time"), [time_ns.view("M8[ns]")])
+        moved = table.set_column(0, tables.POSITIONS.field("time"), pa.array(time_ns, tables.TIME))
         name = Name.new("positions", number, first_ns - BEFORE_NS, first_ns + AFTER_NS["positions"])
         (folder / name.text).write_bytes(tables.parquet([moved]))
     os.sync()

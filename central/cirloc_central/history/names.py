@@ -14,6 +14,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cirloc_central.history.selection import END_NS
+
 Kind = Literal["positions", "events"]
 KINDS: tuple[Kind, ...] = ("positions", "events")
 
@@ -32,8 +34,7 @@ class Name(NamedTuple):
     @classmethod
     def new(cls, kind: Kind, number: int, first_ns: int, last_ns: int) -> "Name":
         span_s = first_ns // 10**9, last_ns // 10**9 + 1
-        stamps = "-".join(time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(each)) for each in span_s)
-        text = f"{kind}-{number:010}-{stamps}.parquet"
+        text = f"{kind}-{number:010}-{_stamp(span_s[0])}-{_stamp(span_s[1])}.parquet"
         return cls(text, number, span_s[0] * 10**9, span_s[1] * 10**9)
 
 
@@ -41,17 +42,22 @@ def folder_of(history: Path, kind: Kind) -> Path:
     return history / "_events" if kind == "events" else history
 
 
-def listed(history: Path, kind: Kind) -> list[Name]:
-    """In the order of writing. Other files are not ours."""
+def listed(history: Path, kind: Kind, from_ns: int = 0, to_ns: int = END_NS) -> list[Name]:
+    """In the order of writing, without those whose names put them outside the two times."""
     try:
         texts = sorted(os.listdir(folder_of(history, kind)))  # noqa: PTH208 (five times as fast)
     except FileNotFoundError:
         return []
+    first, last = _stamp(from_ns // 10**9), _stamp(to_ns // 10**9)  # they sort as times do
     return [
         Name(found[0], int(found[2]), _ns(found[3]), _ns(found[4]) if found[4] else None)
         for found in map(_NAME.fullmatch, texts)
-        if found and found[1] == kind
+        if found and found[1] == kind and (not found[4] or (found[3] <= last and found[4] > first))
     ]
+
+
+def _stamp(seconds: int) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
 def _ns(stamp: str) -> int:

@@ -27,9 +27,8 @@ TRACK = {"x": "tracked_x", "y": "tracked_y", "z": "tracked_z", "radius_m": "trac
 
 def files(history: Path, kind: Kind, selection: Selection) -> list[Name]:
     """Those that may hold selected rows, in the order of writing, and each with its span."""
-    spanned = (
-        name if name.to_ns else _with_span(history, name) for name in names.listed(history, kind)
-    )
+    listed = names.listed(history, kind, selection.from_ns, selection.to_ns)
+    spanned = (name if name.to_ns else _with_span(history, name) for name in listed)
     return [
         name
         for name in spanned

@@ -54,7 +54,7 @@ def _framed(value: object) -> bytes:
 
 
 def _serve() -> None:
-    os.nice(10)
+    os.nice(5)
     from cirloc_central.history import answers
 
     while size := int.from_bytes(sys.stdin.buffer.read(8)):

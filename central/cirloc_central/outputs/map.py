@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cirloc_central.address_book import AddressBook
+from cirloc_central.outputs.api import Api
 from cirloc_central.outputs.map_stream import STUCK_S, MapStream
 from cirloc_central.outputs.password import read_password
 from cirloc_shared.address import Address
@@ -59,6 +60,7 @@ class LiveMap:
         password_file: Path | None = None,
         insecure: bool = False,
         book: AddressBook | None = None,
+        api: Api | None = None,
         occupants: Callable[[], dict[str, int]] = dict,
     ) -> None:
         self._local = address.is_loopback
@@ -79,7 +81,7 @@ class LiveMap:
         self.address = Address(address.host, listener.getsockname()[1])
         self.url = f"{'https' if tls else 'http'}://{self.address}/"
         self._stream = MapStream(manifest, status, book or AddressBook(manifest.site), occupants)
-        self._stop = threading.Event()
+        self._api, self._stop = api, threading.Event()
         serving = self._serve(listener, context)
         self._thread = threading.Thread(target=asyncio.run, args=[serving], name="map", daemon=True)
         self._thread.start()
@@ -115,6 +117,8 @@ class LiveMap:
         app.add_routes([web.get("/", page), web.static("/static", STATIC)])
         app.add_routes([web.get("/events", self._stream.serve, allow_head=False)])
         app.add_routes([web.get(r"/plans/{floor:[0-9]{1,3}}/{name}", self._plan)])
+        if self._api:
+            self._api.mount(app, lambda: self._stream.latest)
         runner = web.AppRunner(
             app,
             access_log=None,

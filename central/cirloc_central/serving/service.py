@@ -12,7 +12,6 @@ from pathlib import Path
 
 import grpc
 
-from cirloc_central.address_book import AddressBook
 from cirloc_central.engine import Engine
 from cirloc_central.joining.memory import Recalled
 from cirloc_central.outputs import Output
@@ -21,7 +20,7 @@ from cirloc_central.serving.access import Access
 from cirloc_central.serving.server import Server
 from cirloc_central.serving.state import State, default_folder
 from cirloc_shared.address import Address
-from cirloc_shared.bundle import Bundle, Manifest
+from cirloc_shared.bundle import Bundle
 from cirloc_shared.channels import Security, open_server
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.listener_port import MOST_DELAY_MS
@@ -76,7 +75,7 @@ async def serve(path: Path, options: Options) -> None:
             stack.callback(history.close)
         engine = _engine(state, bundle, options, history.recent(RECALL_S) if history else None)
         server = Server(engine, Access(security), state, history)
-        for output in _other_outputs(options, bundle.manifest, server, engine.address_book):
+        for output in _other_outputs(options, server, engine):
             stack.callback(output.close)
             server.outputs.append(output)
         if options.metrics:
@@ -108,15 +107,16 @@ def _is_no_hang_up(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
-def _other_outputs(
-    options: Options, manifest: Manifest, server: Server, book: AddressBook
-) -> Iterator[Output]:
+def _other_outputs(options: Options, server: Server, engine: Engine) -> Iterator[Output]:
     """Their libraries are slow to import, so each waits until it is asked for."""
+    manifest, book = engine.current.manifest, engine.address_book
     if options.map:
+        from cirloc_central.outputs.api import Api
         from cirloc_central.outputs.map import LiveMap
 
         guards = (options.tls, options.map_password_file, options.insecure)
-        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards, book)
+        api = Api(lambda: engine.current.manifest.site, book, server.zones, options.history)
+        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards, book, api)
         log.info("the map is at %s", live_map.url)
         yield live_map
     if options.mqtt:
