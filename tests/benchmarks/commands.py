@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from cirloc_central.client import Client
-from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.central import Load
+from cirloc_deploy.rehearsal.bench.traffic import Pool
 from cirloc_deploy.rehearsal.processes import LocalSite, wait_until
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
@@ -61,7 +62,7 @@ def main(folder):
         local.start_agent("0").logged("(connected to)")
         print(f"edge-agent is connected in {time.monotonic() - began_s:.2f} s")
         loaded = Bundle.read(bundle)
-        pool = locatable(loaded, recording)
+        pool = Pool.of(loaded, recording)
         for count in SIZES:
             server = local.start_server()
             watch = start("cirloc", "watch", server.address, "--count", count)

@@ -1,4 +1,4 @@
-"""`python -m tests.benchmarks.compare [BUNDLE RECORDING]`: `cirloc bench` beside other designs."""
+"""`python -m tests.benchmarks.compare [BUNDLE RECORDING]`: other designs, and the options."""
 
 import os
 
@@ -17,15 +17,17 @@ import numpy as np
 import psutil
 
 from cirloc_central.client import Client
+from cirloc_central.locating.fusion import Fuser
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_deploy.rehearsal.bench.central import Load
 from cirloc_deploy.rehearsal.bench.edge import measure_edge
-from cirloc_deploy.rehearsal.bench.run import bench, subject
+from cirloc_deploy.rehearsal.bench.run import subject
 from cirloc_deploy.rehearsal.bench.traffic import Pool
 from cirloc_deploy.rehearsal.processes import LocalSite
 from cirloc_deploy.rehearsal.replay import Fpgas, schedule
+from cirloc_edge.encoder import Encoder
 from cirloc_shared.address import Address
-from cirloc_shared.bundle import HEAD, Bundle
+from cirloc_shared.bundle import Bundle
 from cirloc_shared.channels import Security
 from cirloc_shared.litert import Runner
 from tests.benchmarks.naive import RECORD
@@ -49,15 +51,16 @@ def per_cpu_s(work, items):
 
 
 def limits(bundle, chunk, pool):
-    manifest = bundle.manifest
-    cir, prepare = chunk.cir[:384, 0].copy(), manifest.preparation.preparer(manifest.site.radio)
-    features = prepare(cir).features
-    encoder = Runner(bundle.file(manifest.files()[0]), "encoder")
-    head, heard = Runner(bundle.file(HEAD), HEAD), pool.heard[:384].astype(np.float32)
-    inputs = {"latents": pool.latents[:384] * np.float32(0.02), "range_m": heard, "heard": heard}
+    manifest, cir = bundle.manifest, chunk.windows[:512]
+    encoder, fuse, bursts = (
+        Encoder(bundle, manifest.site.names[0]),
+        Fuser(bundle),
+        pool.bursts[:512],
+    )
+    prepare = manifest.preparation.preparer(manifest.site.radio)
     show("preparation alone, CIRs a CPU-second", per_cpu_s(lambda: prepare(cir), len(cir)))
-    show("LiteRT alone, CIRs", per_cpu_s(lambda: encoder(features=features), len(cir)))
-    show("LiteRT alone, positions", per_cpu_s(lambda: head(**inputs), len(heard)))
+    show("preparation and encoder alone, CIRs", per_cpu_s(lambda: encoder.encode(cir), len(cir)))
+    show("the head alone, positions", per_cpu_s(lambda: fuse(bursts), len(bursts)))
 
 
 @contextmanager
@@ -81,7 +84,8 @@ def one_at_a_time(path, recording, pool):
             sent = fpgas.play(schedule(recording, np.arange(len(recording)), 1, 2500, TAGS, 4))
         show("one at a time, CIRs", sent / cpu_s())
 
-    whole = pool[pool.heard.all(axis=1)][:2000]
+    dense = pool.bursts.dense(len(site.names))
+    whole = dense[dense.heard.all(axis=1)][:2000]
     with naive("central", path, port) as cpu_s, grpc.insecure_channel(f"127.0.0.1:{port}") as link:
 
         def records(r):
@@ -150,8 +154,6 @@ def options(path, bundle, recording, pool, folder):
 
 def main(given):
     with subject(given) as (path, recording, folder):
-        for name, value in bench(path, recording, folder, RATE_HZ, TAGS, 60).items():
-            show(name, value)
         bundle = Bundle.read(path)
         pool, chunk = Pool.of(bundle, recording), next(recording.chunks())[1]
         limits(bundle, chunk, pool)

@@ -37,12 +37,11 @@ SHAPES = {
 
 
 def main(folder):
-    source, model, path = folder / "site.h5", folder / "model", folder / "bundle"
+    source, path = folder / "site.h5", folder / "bundle"
     for name, (changes, runs) in SHAPES.items():
         source.unlink(missing_ok=True)
         simulate(replace(SCENE, **changes), source, 0)
-        succeed("cirloc", "train", source, "--out", model, "--steps", 600, "--force")
-        succeed("split-model", model, "--out", path, "--force")
+        succeed("cirloc", "survey-free", source, "--out", path, "--force")
         for role, rate_hz, tags, size in runs:
             with LocalSite(path, folder) as local, Recording(source) as recording:
                 server, bundle = local.start_server(), Bundle.read(path)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from cirloc_central.client import Client
-from cirloc_deploy.rehearsal.bench.central import Load, locatable
+from cirloc_deploy.rehearsal.bench.central import Load
 from cirloc_deploy.rehearsal.bench.meter import Meter
+from cirloc_deploy.rehearsal.bench.traffic import Pool
 from cirloc_protos import cirloc_pb2 as pb
 from cirloc_protos.cirloc_pb2_grpc import LocationsStub
 from cirloc_shared.bundle import Bundle
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.faults
 def load(bundle, recording):
     loaded = Bundle.read(bundle)
     with Recording(recording) as source:
-        pool = locatable(loaded, source)
+        pool = Pool.of(loaded, source)
     return lambda rate_hz: Load(loaded, pool, rate_hz, 1000)
 
 
