@@ -56,8 +56,8 @@ def walk_through(chain, scene, seed, dead=slice(0)):
     """The receivers in the slice `dead` hear nothing."""
     parts = []
     for measurements, labels in Simulator(scene, seed).chunks():
-        measurements.heard[:, dead] = False
-        fixes = chain(measurements, labels.tag)
+        alive = ~np.isin(measurements.receiver, range(measurements.receivers)[dead])
+        fixes = chain(measurements.only(alive), labels.tag)
         parts.append(Walk(labels.tag, labels.time_s, labels.position, fixes)[fixes.located])
     return Walk.concatenate(parts)
 
