@@ -1,5 +1,6 @@
 """The zones and floors of a site file."""
 
+import unicodedata
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +25,7 @@ class Zone:
 
     def __post_init__(self) -> None:
         require_name("name", self.name)
+        object.__setattr__(self, "groups", tuple(map(group_name, self.groups)))
         _require_z(self.z)
         count = len(self.polygon)
         require(3 <= count <= MAX_CORNERS, "polygon", f"{count} corners, not 3 to {MAX_CORNERS}")
@@ -62,6 +64,11 @@ class Floor:
             (left, bottom), (right, top) = self.corners
             problem = "give the lower left corner, and then the upper right one"
             require(left < right and bottom < top, "corners", problem)
+
+
+def group_name(text: str) -> str:
+    """Editors store a letter with an accent in either of two ways, which must be one group."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _require_z(z: Pair | None) -> None:

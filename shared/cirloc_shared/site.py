@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cirloc_shared import schema, tag_addresses
 from cirloc_shared.address import Address
-from cirloc_shared.areas import Floor, Zone
+from cirloc_shared.areas import Floor, Zone, group_name
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.hosts import ip, is_host
 from cirloc_shared.listener_port import parse_source
@@ -151,6 +151,7 @@ class Tag:
         require(0 <= self.id <= MAX_TAG_ID, "id", f"{self.id} is not from 0 to {MAX_TAG_ID}")
         if self.group is not None:
             require_name("group", self.group)
+            object.__setattr__(self, "group", group_name(self.group))
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +164,7 @@ class Group:
 
     def __post_init__(self) -> None:
         require_name("name", self.name)
+        object.__setattr__(self, "name", group_name(self.name))
         for key, most in (("keep_days", MAX_KEEP_DAYS), ("lost_after_s", MAX_LOST_AFTER_S)):
             value = getattr(self, key)
             require(value is None or 0 < value <= most, key, f"must be above 0, up to {most:,.0f}")

@@ -107,6 +107,14 @@ def with_tables(**tables):
     return schema.parse(Site, json.dumps(document).encode(), "json", "test")
 
 
+@pytest.mark.parametrize("odd_one", range(3))
+def test_both_ways_to_store_an_accent_are_one_group(odd_one):
+    tag, group, zone = ("Ga\u0308ste" if i == odd_one else "G\u00e4ste" for i in range(3))
+    zones = [{"name": "a", "polygon": SQUARE, "groups": [zone]}]
+    given = with_tables(tags=[{"id": 1, "group": tag}], groups=[{"name": group}], zones=zones)
+    assert given.tags[0].group == given.groups[0].name == given.zones[0].groups[0]
+
+
 def test_zones_groups_and_floors_survive_json_and_leave_no_trace_when_absent():
     closed_and_concave = [[0, 0], [4, 0], [4, 4], [2, 1], [0, 4], [0, 2], [0, 0]]
     given = with_tables(
