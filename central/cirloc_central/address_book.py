@@ -50,6 +50,11 @@ class AddressBook:
         if changed:
             self._publish()
 
+    def forget(self, tag: int) -> None:
+        self._heard.pop(tag, None)
+        self._collisions.pop(tag, None)
+        self._publish()
+
     def alarms(self, now_ns: int) -> Iterator[Alarm]:
         self._collisions = {
             tag: (owner, other)

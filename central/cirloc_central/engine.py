@@ -183,6 +183,12 @@ class Engine:
         self._pipelines[pipeline.bundle.encoder_id] = pipeline
         self._replaced_ns[pipeline.bundle.encoder_id] = now_ns
 
+    def forget(self, tag: int) -> None:
+        """Drop a tag's places and address. The log of bursts stays, or they could come twice."""
+        self.address_book.forget(tag)
+        for pipeline in self._pipelines.values():
+            pipeline.forget(tag)
+
     def state(self, session: Session, now_ns: int) -> str:
         """The `ReceiverStatus.state` of a receiver that has an agent."""
         name, progress = session.receiver, self.assembler.progress[session.sender.shard]

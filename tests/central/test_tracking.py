@@ -78,6 +78,16 @@ def test_a_track_soon_follows_a_real_jump(rate_hz, bursts, jump_m):
     assert error_m(tracks, truth)[199 + bursts :].max() < 0.3
 
 
+def test_a_forgotten_track_leaves_no_trace_and_spares_the_others():
+    tag, time_s, truth = roaming(2, 10, 100)
+    fixes, tracker, gone = noisy(truth), Tracker(MANIFEST), tag[50:] == tag[0]
+    tracker(tag[:50], time_s[:50], fixes[:50])
+    tracker.forget(int(tag[0]))
+    found = tracker(tag[50:], time_s[50:], fixes[50:]).position
+    assert (found == Tracker(MANIFEST)(tag[50:], time_s[50:], fixes[50:]).position)[gone].all()
+    assert (found == Tracker(MANIFEST)(tag, time_s, fixes).position[50:])[~gone].all()
+
+
 @pytest.mark.parametrize("gap_s", [100, -100])
 def test_a_track_starts_afresh_after_a_long_silence_or_a_step_of_the_clock(gap_s):
     tag, time_s, truth = roaming(1, 10, 100)

@@ -126,6 +126,10 @@ class Misfit:
         self._judge(np.unique(link[link >= 0]))
         self._raise_and_clear()
 
+    def forget(self, tag: int) -> None:
+        self._waiting = [(tags[tags != tag], fixes[tags != tag]) for tags, fixes in self._waiting]
+        self._visits.forget(tag)
+
     def alarms(self) -> Iterator[Alarm]:
         for x, y in self._centres_m[self._raised]:
             place = f"x = {x:g} m, y = {y:g} m"

@@ -94,6 +94,10 @@ class Pipeline:
             self._heard *= HEARD_DECAY
             self._bursts *= HEARD_DECAY
 
+    def forget(self, tag: int) -> None:
+        for holder in (self.tracker, self._misfit, self._unlocated):
+            holder.forget(tag)
+
     def heard_share(self, receiver: str) -> float:
         return float(self._heard[self.index[receiver]] / max(self._bursts, 1))
 

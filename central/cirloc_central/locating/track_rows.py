@@ -35,6 +35,12 @@ class TrackRows:
         _look_up(self._places, self._counts, tag, time_s, row, gap_s)
         return row, gap_s
 
+    def forget(self, tag: int) -> NDArray[np.int32]:
+        """Its row, if it has one. Its next burst will be a new tag's."""
+        place = np.flatnonzero((self._places["tag"] == tag) & (self._places["last_burst"] > 0))
+        self._places["time_s"][place] = -np.inf
+        return self._places["row"][place]
+
 
 @compiled
 def _look_up(

@@ -66,6 +66,11 @@ class Tracker:
         _follow(self._state, self._site, bursts, links, room, out)
         return Tracks(*out)
 
+    def forget(self, tag: int) -> None:
+        row = self._rows.forget(tag)
+        for part in self._state:
+            part[row] = 0
+
 
 def _plain(column: NDArray[np.floating]) -> Floats:
     """Any other type or layout, or a read-only array, would have the loop compiled again."""

@@ -60,6 +60,9 @@ class Unlocated:
             }
         self._located, self._refused = [], []
 
+    def forget(self, tag: int) -> None:
+        self._streaks.pop(tag, None)
+
     def alarms(self, addresses: Mapping[int, str]) -> Iterator[Alarm]:
         lost = [
             (tag, streak)

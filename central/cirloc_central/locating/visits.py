@@ -35,6 +35,10 @@ class Visits:
         _add(*state, self._bursts, *bursts, np.array(poor, np.float32, order="C"))
         self._bursts += len(tag)
 
+    def forget(self, tag: int) -> None:
+        """Its visits still count, but are nobody's."""
+        self._visitors[self._visitors == tag] = -1
+
     def of(self, link: Integers) -> tuple[NDArray[np.float64], ...]:
         """How many full visits each link's tags add up to, and their poorness: mean, deviation."""
         weight, poor = np.minimum(self._counts[link], FULL_VISIT) / FULL_VISIT, self._poor[link]

@@ -20,4 +20,7 @@ class Output(Protocol):
     def publish_events(self, events: Events, manifest: Manifest) -> None:
         """Take one event or more. It must not block either."""
 
+    def forget(self, tag: int) -> None:
+        """Drop what it holds of a tag that is being erased, without blocking."""
+
     def close(self) -> None: ...

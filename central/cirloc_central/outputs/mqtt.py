@@ -7,6 +7,7 @@ import ssl
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -71,7 +72,7 @@ class Mqtt:
         self._interval_s, self._book = 1 / rate_hz, book
         self._inbox = Inbox(MAX_WAITING)
         self._site: Site | None = None
-        self._undelivered = 0
+        self._undelivered, self._erased = 0, deque[int]()
         self._problem: str | None = None
         self._stop = threading.Event()
         self._client.on_connect = lambda _c, _u, _f, reason, _p: self._report(
@@ -101,6 +102,10 @@ class Mqtt:
     def publish_events(self, events: Events, manifest: Manifest) -> None:
         """They are sent once the feed shows them."""
         self._site = manifest.site
+
+    def forget(self, tag: int) -> None:
+        """No message is retained, so there is nothing to take back from the broker."""
+        self._erased.append(tag)
 
     def close(self) -> None:
         self._stop.set()
@@ -142,6 +147,8 @@ class Mqtt:
                 drained_s = now_s
             if parts := self._inbox.take():
                 held = held.updated(parts, now_s)
+            while self._erased:
+                held = held[held.tag != self._erased.popleft()]
             if not len(held) or self._site is None:
                 continue
             still = quiet_until_s > now_s

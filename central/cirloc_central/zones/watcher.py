@@ -103,6 +103,7 @@ class ZoneWatcher:
         with self._lock:
             rows = np.flatnonzero(self._tags["id"][: self._used] == tag)
             self._tags[rows], self._inside[rows] = np.zeros(1, TAG), 0
+            self._late_tracker.forget(tag)
             queues: tuple[list[Any], ...] = (self._live, self._late, self._waiting, self._events)
             for parts in queues:
                 parts[:] = filter(len, [part[part.tag != tag] for part in parts])
