@@ -12,7 +12,7 @@ from cirloc_central.event_client import EventSubscription
 from cirloc_central.joining.burst_log import BurstIds, BurstLog, TimeLog
 from cirloc_central.streams import CONNECT_S, Streams, explained
 from cirloc_protos import cirloc_pb2 as pb
-from cirloc_protos.cirloc_pb2_grpc import AdminStub, LocationsStub
+from cirloc_protos.cirloc_pb2_grpc import AdminStub, ErasureStub, LocationsStub
 from cirloc_shared import channels, schema, wire
 from cirloc_shared.address import DEFAULT_SERVER, Address
 from cirloc_shared.bundle import Bundle
@@ -24,6 +24,7 @@ from cirloc_shared.timebase import TimeBase
 
 log = logging.getLogger(__name__)
 
+ERASE_S = 86_400.0
 UPGRADE_S = 60.0
 SLOWEST_BYTES_PER_S = 32_000
 """An upgrade may also take as long as its bundle needs on such a link."""
@@ -90,6 +91,10 @@ class Client:
     def rollback(self) -> Iterator[pb.Changeover]:
         """Undo each server's last upgrade. Doing so again changes nothing."""
         return self._change("Rollback", pb.Empty())
+
+    def erase(self, tag: int | str) -> list[pb.Erased]:
+        """Erase a tag's past from each server's memory and history, which may take minutes."""
+        return list(self._call(ErasureStub, "Erase", pb.EraseRequest(tag=str(tag)), ERASE_S))
 
     def _change(self, method: str, request: Any) -> Iterator[pb.Changeover]:
         changes: list[pb.Changeover] = []

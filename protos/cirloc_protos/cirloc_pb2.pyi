@@ -184,6 +184,24 @@ class Changeover(_message.Message):
     changes: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, old_bundle_id: _Optional[str] = ..., new_bundle_id: _Optional[str] = ..., encoders_changed: bool = ..., changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class EraseRequest(_message.Message):
+    __slots__ = ("tag",)
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    def __init__(self, tag: _Optional[str] = ...) -> None: ...
+
+class Erased(_message.Message):
+    __slots__ = ("tag", "in_site", "positions", "events")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    IN_SITE_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    tag: int
+    in_site: bool
+    positions: int
+    events: int
+    def __init__(self, tag: _Optional[int] = ..., in_site: bool = ..., positions: _Optional[int] = ..., events: _Optional[int] = ...) -> None: ...
+
 class Subscription(_message.Message):
     __slots__ = ("tags", "late")
     TAGS_FIELD_NUMBER: _ClassVar[int]

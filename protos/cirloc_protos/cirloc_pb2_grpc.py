@@ -384,3 +384,78 @@ class Admin(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class ErasureStub(object):
+    """For the operator too. See docs/history.md.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Erase = channel.unary_unary(
+                '/cirloc.v1.Erasure/Erase',
+                request_serializer=cirloc__protos_dot_cirloc__pb2.EraseRequest.SerializeToString,
+                response_deserializer=cirloc__protos_dot_cirloc__pb2.Erased.FromString,
+                _registered_method=True)
+
+
+class ErasureServicer(object):
+    """For the operator too. See docs/history.md.
+    """
+
+    def Erase(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ErasureServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Erase': grpc.unary_unary_rpc_method_handler(
+                    servicer.Erase,
+                    request_deserializer=cirloc__protos_dot_cirloc__pb2.EraseRequest.FromString,
+                    response_serializer=cirloc__protos_dot_cirloc__pb2.Erased.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'cirloc.v1.Erasure', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('cirloc.v1.Erasure', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Erasure(object):
+    """For the operator too. See docs/history.md.
+    """
+
+    @staticmethod
+    def Erase(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cirloc.v1.Erasure/Erase',
+            cirloc__protos_dot_cirloc__pb2.EraseRequest.SerializeToString,
+            cirloc__protos_dot_cirloc__pb2.Erased.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -15,6 +15,7 @@ from cirloc_central.engine import Engine
 from cirloc_central.joining.assembler import Sender
 from cirloc_central.outputs import Output
 from cirloc_central.serving.access import Access
+from cirloc_central.serving.erasure import Erasure
 from cirloc_central.serving.ingest import Ingest
 from cirloc_central.serving.monitor import Monitor
 from cirloc_central.serving.state import State
@@ -53,6 +54,7 @@ class Server:
             access, lambda: engine.current.bundle, engine.address_book, self._status, self.events
         )
         self._upgrades = Upgrades(engine, state, access)
+        self._erasure = Erasure(engine, self.events, self.outputs, history, access)
         self._monitor = Monitor(engine, self._other_alarms, time.monotonic_ns())
         self.status = self._status()  # half a second old at most; other threads may read it
         self._timer: asyncio.TimerHandle | None = None
@@ -65,6 +67,7 @@ class Server:
         rpc.add_IngestServicer_to_server(self._ingest, server)
         rpc.add_LocationsServicer_to_server(self._subscribers, server)
         rpc.add_AdminServicer_to_server(self._upgrades, server)
+        rpc.add_ErasureServicer_to_server(self._erasure, server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
         names = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]
