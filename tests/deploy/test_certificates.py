@@ -1,3 +1,4 @@
+import shutil
 import ssl
 from contextlib import suppress
 from dataclasses import replace
@@ -5,8 +6,9 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from cirloc_central.serving.revoked import key_id, read_revoked
 from cirloc_deploy.cli import main
-from cirloc_deploy.hosts.certificates import folder_name, issue, read_certificate
+from cirloc_deploy.hosts.certificates import folder_name, issue, read_certificate, revoke
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.site import Receiver, Server
 from tests.outputs import MARKUP, SITE
@@ -65,6 +67,25 @@ def test_renewal_keeps_identities_and_old_certificates_working(tmp_path):
     (out / "authority/key.pem").unlink()
     with pytest.raises(CirlocError, match="pem is missing"):
         issue(SITE, out, renew=True)
+
+
+def test_a_revoked_key_never_comes_back(tmp_path):
+    issue(SITE, out := tmp_path / "certs", subscribers=["mes"])
+    shutil.copytree(out, old := tmp_path / "old")
+    for wrong, message in (("admin:mes", "no certificate"), ("server", "new authority")):
+        with pytest.raises(CirlocError, match=message):
+            revoke(out, ["agent:b", wrong])
+    revoke(out, [f"agent:{MARKUP}"])
+    revoke(out, [f"{out}/subscriber-mes/"])
+    shutil.copytree(old / "subscriber-mes", out / "subscriber-mes")
+    shutil.rmtree(out / "server")
+    made = [each.folder.name for each in issue(SITE, out) if each.action == "made"]
+    assert made == ["server", folder_name(f"agent:{MARKUP}")]
+    assert not (out / "subscriber-mes").exists()
+    keys = read_revoked(out / "server")
+    assert set(keys.values()) == {f"agent:{MARKUP}", "subscriber:mes"}
+    assert key_id(read_certificate(old / made[1] / "cert.pem")) in keys
+    assert key_id(read_certificate(out / made[1] / "cert.pem")) not in keys
 
 
 def test_mistakes_write_nothing(tmp_path):

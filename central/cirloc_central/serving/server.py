@@ -78,6 +78,7 @@ class Server:
         await server.start()
         work = (self._watch(), self._acknowledge(), self._upgrades.calibrate_newcomers())
         jobs = [asyncio.create_task(job) for job in (*work, self.events.run())]
+        jobs.append(asyncio.create_task(self._access.follow_revocations()))
         for job in jobs:
             job.add_done_callback(lambda _: stop.set())
         await stop.wait()

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,6 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from cirloc_central.serving.revoked import REVOKED, Revoked, key_id, read_revoked
+from cirloc_shared import schema
 from cirloc_shared.address import Address
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
@@ -58,8 +61,8 @@ def issue(
 ) -> list[Issued]:
     """Make what `out` lacks, and renew what expires soon, or with `renew` everything.
 
-    Keys never change, so old and renewed certificates accept each other, and hosts can be given
-    theirs one at a time. Identities and server names from earlier runs are kept.
+    Only a revoked key changes, so old and renewed certificates accept each other, and hosts
+    can be given theirs one at a time. Identities and server names from earlier runs are kept.
     """
     addresses = [server.address for server in site.servers] + [site.proxy] * bool(site.proxy)
     hosts = [*LOOPBACK, *hosts, *(Address.parse(str(each)).host for each in addresses)]
@@ -84,6 +87,7 @@ def issue(
     else:
         out.mkdir(0o700, parents=True, exist_ok=True)
         ca_key = _key(authority, create=True)
+    _keep_revoked(out, {})
     earlier = [read_certificate(path) for path in sorted(out.glob("*/cert.pem"))]
     known = {_common_name(each): each for each in earlier if each.subject != each.issuer}
     now = datetime.now(UTC)
@@ -109,6 +113,37 @@ def issue(
         _write(folder / "cert.pem", certificate.public_bytes(_PEM))
         results.append(Issued(folder, action, certificate.not_valid_after_utc))
     return results
+
+
+def revoke(out: Path, names: Sequence[str]) -> list[str]:
+    """Put these identities' keys on the list, delete their folders, and return the identities.
+
+    A name is an identity, or its folder's name.
+    """
+    keys = {}
+    for name in names:
+        folder = out / file_name(folder_name(name) if ":" in name else Path(name).name)
+        if not (folder / "cert.pem").is_file():
+            raise CirlocError(f"{out} has no certificate {name!r}; give one such as subscriber:mes")
+        certificate = read_certificate(folder / "cert.pem")
+        if folder.name in (AUTHORITY, SERVER):
+            raise CirlocError(
+                f"the {folder.name}'s key cannot be revoked, since clients hold no list; "
+                "make a new authority in a new folder, and deploy it everywhere"
+            )
+        keys[key_id(certificate)] = _common_name(certificate)
+    _keep_revoked(out, keys)
+    return list(keys.values())
+
+
+def _keep_revoked(out: Path, more: dict[str, str]) -> None:
+    """The list is written first, so that the next run finishes what an interrupted one began."""
+    if keys := read_revoked(out / AUTHORITY) | more:
+        for folder in (AUTHORITY, SERVER):
+            _write(out / folder / REVOKED, schema.to_json(Revoked(keys)).encode())
+    for folder in {out / folder_name(identity) for identity in keys.values()}:
+        if (folder / "cert.pem").exists() and key_id(read_certificate(folder / "cert.pem")) in keys:
+            shutil.rmtree(folder)
 
 
 def read_certificate(path: Path) -> x509.Certificate:

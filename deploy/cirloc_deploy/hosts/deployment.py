@@ -12,6 +12,7 @@ from pathlib import Path
 from string import Template
 
 from cirloc_central.changes.succession import edited
+from cirloc_central.serving.revoked import REVOKED
 from cirloc_deploy.hosts import certificates, haproxy
 from cirloc_deploy.hosts.certificates import PROXY, SERVER, file_name, folder_name
 from cirloc_shared.address import Address
@@ -196,7 +197,8 @@ class _Plan:
         for address in [*self._servers, *self.shards] if identity == SERVER else ():
             if str(ip(address.host) or address.host) not in certificates.server_names(certificate):
                 raise CirlocError(f"the certificate in {folder} lacks {address.host}; {advice}")
-        return {name: (folder / name).read_bytes() for name in TLS_FILES}
+        names = [*TLS_FILES, REVOKED] if (folder / REVOKED).exists() else TLS_FILES
+        return {name: (folder / name).read_bytes() for name in names}
 
 
 def _input(receiver: Receiver) -> SerialPort | Address:
