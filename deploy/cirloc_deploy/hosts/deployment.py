@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from cirloc_central.changes.succession import edited
 from cirloc_central.serving.revoked import REVOKED
 from cirloc_deploy.hosts import certificates, haproxy
 from cirloc_deploy.hosts.certificates import PROXY, SERVER, file_name, folder_name
+from cirloc_edge.sources import BUFFER_BYTES
 from cirloc_shared.address import Address
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.channels import TLS_FILES
@@ -76,6 +78,8 @@ def deploy(
         for service in services:
             host = service.host.replace(":", "_")
             hosts.setdefault(host, []).append(_write(draft / host, service))
+        for host, units in hosts.items():
+            _write_common(draft / host, units, settings.prefix)
         shards = [str(address) for address in plan.shards]
         summary = {"format": FORMAT, "bundle": bundle_path and bundle.id, "shards": shards}
         (draft / MARKER).write_text(json.dumps({**summary, "hosts": hosts}, indent=1) + "\n")
@@ -224,21 +228,35 @@ def _write(root: Path, service: Service) -> str:
     )
     contents = {
         f"etc/systemd/system/{unit}": text.encode(),
-        "etc/sysusers.d/cirloc.conf": b'u cirloc - "cirloc" /var/lib/cirloc\n',
         **{f"{own}/{name}": data for name, data in (service.public | service.secret).items()},
     }
-    for name, data in contents.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
+    _write_files(root, contents)
     if service.bundle:
         (root / own / "bundle").mkdir(parents=True)
         service.bundle.write(root / own / "bundle")
-    for path in (root / "etc").rglob("*"):  # whatever the umask, the service must read its files
-        if path.is_dir():
-            path.chmod(0o755)
-        elif path.is_relative_to(root / own):
-            path.chmod(0o600 if path.name in service.secret else 0o644)
     return unit
+
+
+def _write_common(root: Path, units: list[str], prefix: Path) -> None:
+    """What a host has once, and the modes of all its files, whatever the umask."""
+    script = _template("install.sh").replace("@PREFIX@", shlex.quote(str(prefix)))
+    contents = {
+        "install.sh": script.encode(),
+        "etc/sysusers.d/cirloc.conf": b'u cirloc - "cirloc" /var/lib/cirloc\n',
+    }
+    if any(unit.startswith("cirloc-agent-") for unit in units):
+        # Its number is low, so that any setting of the host's own prevails.
+        contents["etc/sysctl.d/10-cirloc.conf"] = b"net.core.rmem_max = %d\n" % BUFFER_BYTES
+    _write_files(root, contents)
+    for path in root.rglob("*"):
+        secret = path.suffix == ".pem" or path.name == MAP_PASSWORD
+        path.chmod(0o755 if path.is_dir() else 0o600 if secret else 0o644)
+
+
+def _write_files(root: Path, contents: dict[str, bytes]) -> None:
+    for name, data in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
 
 
 def _template(name: str) -> str:
