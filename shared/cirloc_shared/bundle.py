@@ -191,12 +191,15 @@ class Bundle:
 
     def part(self, receiver: str) -> "Bundle":
         """What one receiver's agent needs. It tells nothing of tags, zones or floors."""
-        return Bundle(self._for_agents, {n: self.file(n) for n in self.manifest.files(receiver)})
+        common = self._for_agents
+        part = Bundle(common.manifest, {n: self.file(n) for n in self.manifest.files(receiver)})
+        vars(part)["manifest_json"] = common.manifest_json  # it is slow to make, and the same
+        return part
 
     @cached_property
-    def _for_agents(self) -> Manifest:
+    def _for_agents(self) -> "Bundle":
         whole, site = self.manifest, self.manifest.site
-        return Manifest(
+        manifest = Manifest(
             Site(site.radio, site.receivers, site.reference_tags, name=site.name),
             whole.arch,
             whole.head,
@@ -209,6 +212,7 @@ class Bundle:
             sha256=whole.sha256,
             format=whole.format,
         )
+        return Bundle(manifest, {})
 
     @cached_property
     def manifest_json(self) -> bytes:
