@@ -139,8 +139,8 @@ def revoke(out: Path, names: Sequence[str]) -> list[str]:
 def _keep_revoked(out: Path, more: dict[str, str]) -> None:
     """The list is written first, so that the next run finishes what an interrupted one began."""
     if keys := read_revoked(out / AUTHORITY) | more:
-        for folder in (AUTHORITY, SERVER):
-            _write(out / folder / REVOKED, schema.to_json(Revoked(keys)).encode())
+        for holder in (AUTHORITY, SERVER):
+            _write(out / holder / REVOKED, schema.to_json(Revoked(keys)).encode())
     for folder in {out / folder_name(identity) for identity in keys.values()}:
         if (folder / "cert.pem").exists() and key_id(read_certificate(folder / "cert.pem")) in keys:
             shutil.rmtree(folder)
