@@ -63,19 +63,20 @@ async def measure(folder):
     questions = {
         "one tag's hour, as the first question": ("positions", hours(50, 1, 7), None, {}),
         "one tag's hour": ("positions", hours(90, 1, 7), None, {}),
-        "30 s of all tags": ("positions", hours(100, 30 / HOUR_S), 1.0, {}),
+        "99,000 positions of all tags": ("positions", hours(100, 330 / HOUR_S), None, {}),
         "the heat of 8 hours": ("heat", hours(110, 8), 1.0, everywhere),
         "one tag's hour, by `cirloc history`": (),
     }
     for title, question in questions.items():
         forget(folder)
-        started_s, cpu_s = time.monotonic(), children_cpu_s()
+        cpu_s, started_s, own_s = children_cpu_s(), time.monotonic(), time.process_time()
         if question:
             result = f"{len(await worker.ask(question[0], folder, *question[1:])):,} bytes"
         else:
             result = succeed("cirloc", *export).split(": ")[-1].strip()
-        took_s, cpu_s = time.monotonic() - started_s, children_cpu_s() - cpu_s
-        print(f"{title}: {took_s:.2f} s, {cpu_s:.2f} CPU-seconds, {result}", flush=True)
+        took_s, own_s = time.monotonic() - started_s, time.process_time() - own_s
+        cpu = f"{children_cpu_s() - cpu_s:.2f} CPU-seconds and {own_s:.3f} of the asker"
+        print(f"{title}: {took_s:.2f} s, {cpu}, {result}", flush=True)
     await worker.close()
 
 

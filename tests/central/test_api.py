@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import os
@@ -171,3 +172,15 @@ def test_a_stuck_reader_of_the_history_holds_up_nothing_else_and_is_replaced(ser
     monkeypatch.setattr(worker, "MAX_QUERY_S", 0.1)
     assert "took over" in get(server, "/api/history")[1]["error"]
     assert not stuck.is_running()
+
+
+def test_the_server_can_stop_in_the_middle_of_a_question(tmp_path):
+    async def stop_meanwhile():
+        reader = worker.Worker()
+        asked = asyncio.create_task(reader.ask("span", tmp_path))
+        while not reader._reading.locked():
+            await asyncio.sleep(0)
+        await reader.close()
+        return (await asyncio.gather(asked, return_exceptions=True))[0]
+
+    assert isinstance(asyncio.run(stop_meanwhile()), EOFError | bytes)  # it may just have answered

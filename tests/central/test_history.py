@@ -31,11 +31,11 @@ def test_pandas_reads_what_was_acknowledged(tmp_path):
     live, late = positions([1, 2**32 - 1]), positions([3], 2, late=True)
     with closing(History(tmp_path / "h")) as output:
         store(output, live)
-        store(output, late, replace(positions([4], 3), used=np.ones((1, 5), bool)))
+        store(output, late, replace(positions([4], 3), used=np.arange(1024)[None] < 300))
         frame = pd.read_parquet(tmp_path / "h")
     assert frame.tag.tolist() == [1, 2**32 - 1, 3, 4]
     assert frame.late.tolist() == [False, False, True, False]
-    assert frame.receivers.tolist() == [2, 2, 2, 5]
+    assert frame.receivers.tolist() == [2, 2, 2, 300]
     assert frame.time[0] == pd.Timestamp(UTC_NS, tz="UTC")
     assert np.array_equal(frame[["x", "y", "z"]][:2], live.position)
     assert np.array_equal(frame[["tracked_x", "tracked_y", "tracked_z"]][:2], live.tracked)
@@ -93,6 +93,24 @@ def test_the_limit_holds_across_restarts_and_spares_other_files(tmp_path):
     counter = pd.read_parquet(tmp_path).counter
     assert counter.tolist() == list(range(counter[0], 60_000))
     assert other.read_text() == "mine"
+
+
+def test_the_limit_takes_the_oldest_events_and_positions_alike_also_from_a_copy(tmp_path):
+    def add(output, hours):
+        for hour in hours:
+            rows, first = positions([hour] * 1500), hour * 3600 * 10**9
+            output.publish_events(events([hour], "lost", "-", first), MANIFEST)
+            store(output, replace(rows, utc_ns=rows.utc_ns + first))
+
+    with closing(History(tmp_path, 10**6)) as output:
+        add(output, range(0, 16, 2))
+    for path in (tmp_path / "_events").iterdir():
+        os.utime(path, (0, 0))
+    with closing(History(tmp_path, 10**6)) as output:
+        add(output, range(16, 24, 2))
+    hours = sorted(set(pd.read_parquet(tmp_path).tag))
+    assert hours[0] > 0
+    assert pd.read_parquet(tmp_path / "_events").tag.tolist() in (hours, [hours[0] - 2, *hours])
 
 
 def test_recent_rows_are_found_after_a_restart(tmp_path):

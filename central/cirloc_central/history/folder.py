@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +71,9 @@ class Folder:
         found = self.look_again()
         self._number = max((file.name.number for file in found), default=0)
         since_s = max((file.written_s for file in found), default=0) - 2 * UNTRIMMED_S
-        self._untrimmed = {file.path for file in found if file.written_s > since_s}
+        # These may need trimming, the oldest first. Of an earlier run's, that is not known.
+        self._untrimmed = {file.path: file for file in found if file.written_s > since_s}
+        self._spare = 0
         oldest = next(iter(self.files["positions"].values()), None)
         self._lacks_columns = oldest is not None and _is_older(oldest.path)
 
@@ -126,22 +128,14 @@ class Folder:
             self._store(kind, growing.name, content, len(content[0][1]))
             del self._growing[kind]
 
-    def to_trim(self, now_s: float) -> Iterator[File]:
-        """The files that are due for `trim`, the oldest first."""
-        growing = {each.name for each in self._growing.values()}
-        known = (self.files[kind].get(path.name) for kind in KINDS for path in self._untrimmed)
-        files = sorted(filter(None, known), key=lambda file: file.written_s)
-        self._untrimmed = {file.path for file in files}
-        spare = sum(file.spare for file in files)
-        for file in files:
-            if file.written_s > now_s - UNTRIMMED_S and spare <= UNTRIMMED_SHARE * self.max_bytes:
-                return
-            if file.name not in growing:
-                spare -= file.spare
-                yield file
+    def next_to_trim(self, now_s: float) -> File | None:
+        growing = [each.name for each in self._growing.values()]
+        oldest = next((file for file in self._untrimmed.values() if file.name not in growing), None)
+        is_old = oldest and oldest.written_s < now_s - UNTRIMMED_S
+        return oldest if is_old or self._spare > UNTRIMMED_SHARE * self.max_bytes else None
 
     def trim(self, file: File) -> None:
-        self._untrimmed.discard(file.path)
+        self._note_trimmed(file.path)
         with pq.ParquetFile(file.path) as source:
             footer = source.metadata
             groups = map(footer.row_group, range(footer.num_row_groups))
@@ -186,7 +180,8 @@ class Folder:
         if len(rows):
             self.replace(file.path, [(0, content := tables.parquet([rows]))], file.written_s)
             self.size += len(content) - file.size
-            file.size, file.spare = len(content), 0
+            file.size = len(content)
+            self._note_trimmed(file.path)
         else:
             self._delete(file)
             sync(file.path.parent)
@@ -201,9 +196,14 @@ class Folder:
         self.replace(path, content)
         self.size += size - (before.size if before else 0)
         file = self.files[kind][name.text] = File(kind, name, path, size, time.time())
+        self._note_trimmed(path)
         if needed is not None:
-            file.spare = size - needed
-            self._untrimmed.add(path)
+            file.spare, self._untrimmed[path] = size - needed, file
+            self._spare += file.spare
+
+    def _note_trimmed(self, path: Path) -> None:
+        if file := self._untrimmed.pop(path, None):
+            self._spare, file.spare = self._spare - file.spare, 0
 
     def _make_room(self, size: int, spared: Name) -> None:
         while self.size + size > self.max_bytes:
@@ -211,10 +211,11 @@ class Folder:
             oldest = [file for file in heads if file and file.name != spared]
             if not oldest:
                 return
-            self._delete(min(oldest, key=lambda file: file.written_s))
+            self._delete(min(oldest, key=lambda file: file.name.end_ns))
 
     def _delete(self, file: File) -> None:
         file.path.unlink(missing_ok=True)
+        self._note_trimmed(file.path)
         self.size -= self.files[file.kind].pop(file.name.text).size
 
 

@@ -31,6 +31,11 @@ class Name(NamedTuple):
     from_ns: int
     to_ns: int | None
 
+    @property
+    def end_ns(self) -> int:
+        """`to_ns`, or a time that is near it. A file's own times do not outlast a copy."""
+        return self.to_ns or self.from_ns
+
     @classmethod
     def new(cls, kind: Kind, number: int, first_ns: int, last_ns: int) -> "Name":
         span_s = first_ns // 10**9, last_ns // 10**9 + 1

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from cirloc_central.history import names
 from cirloc_central.history.names import Kind, Name
-from cirloc_central.history.selection import Selection
+from cirloc_central.history.selection import END_NS, Selection
 from cirloc_central.history.tables import EVENTS, POSITIONS, TIME, Table, numbers
 from cirloc_shared.errors import CirlocError
 
@@ -32,7 +32,7 @@ def files(history: Path, kind: Kind, selection: Selection) -> list[Name]:
     return [
         name
         for name in spanned
-        if name.from_ns < selection.to_ns and (name.to_ns or 0) > selection.from_ns
+        if name.from_ns < selection.to_ns and name.end_ns > selection.from_ns
     ]
 
 
@@ -106,8 +106,8 @@ def span_ns(history: Path) -> tuple[int, int] | None:
     for name in sorted(found, key=lambda name: name.from_ns):
         if first_ns is None or name.from_ns < first_ns:
             first_ns = min(filter(None, [first_ns, *_times_ns(history / name.text)]), default=None)
-    for name in sorted(found, key=lambda name: -(name.to_ns or 0)):
-        if last_ns is None or (name.to_ns or 0) > last_ns:
+    for name in sorted(found, key=lambda name: -name.end_ns):
+        if last_ns is None or name.end_ns > last_ns:
             last_ns = max(filter(None, [last_ns, *_times_ns(history / name.text)]), default=None)
     return (first_ns, last_ns) if first_ns and last_ns else None
 
@@ -160,15 +160,18 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _times_ns(path: Path) -> list[int]:
-    """The first and the last time in the file, if it has any."""
+    """The first and the last time of each row group, from the file's footer."""
     with _opened(path) as file:
-        if file is not None and len(rows := pq.ParquetFile(file).read(["time"], use_threads=False)):
-            return [int(numbers(rows, "time").min()), int(numbers(rows, "time").max())]
-    return []
+        if file is None:
+            return []
+        footer = pq.read_metadata(file)
+    column = footer.schema.names.index("time")
+    found = (footer.row_group(i).column(column).statistics for i in range(footer.num_row_groups))
+    return [time_ns for each in found if each for time_ns in (each.min_raw, each.max_raw)]
 
 
 @cache
 def _with_span(history: Path, name: Name) -> Name:
     """For a file of release 0.1.0. It no longer grows."""
-    first_ns, last_ns = _times_ns(history / name.text) or (0, -1)
-    return name._replace(from_ns=first_ns, to_ns=last_ns + 1)
+    times_ns = _times_ns(history / name.text) or [0, END_NS - 1]
+    return name._replace(from_ns=min(times_ns), to_ns=max(times_ns) + 1)

@@ -103,8 +103,8 @@ class Retention:
         oldest = next(iter(folder.files["positions"].values()), None)
         held_s = max(now_s - oldest.name.from_ns / 1e9, 0) if oldest else 0
         span_s = min(held_s, max(self.keep_days.values(), default=math.inf) * DAY_S)
-        since_s = now_s - span_s
-        size = sum(f.size - f.spare for f in folder.all_files() if f.written_s >= since_s)
+        since_ns = (now_s - span_s) * 1e9
+        size = sum(f.size - f.spare for f in folder.all_files() if f.name.end_ns >= since_ns)
         room_days = folder.max_bytes / size * span_s / DAY_S if size and span_s else None
         return HistoryStatus(
             folder.size, folder.max_bytes, held_s / DAY_S, room_days, self.keep_days

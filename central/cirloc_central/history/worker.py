@@ -19,6 +19,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: Process | None = None
+        self._reading = asyncio.Lock()
 
     async def ask(self, function: str, *arguments: object) -> bytes:
         """It raises what the answer raises, a TimeoutError, or an EOFError if the process died."""
@@ -27,12 +28,13 @@ class Worker:
             self._process = await asyncio.create_subprocess_exec(
                 sys.executable, "-Pm", __name__, stdin=PIPE, stdout=PIPE, start_new_session=True
             )
-        assert self._process.stdin and self._process.stdout
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
         try:
-            async with asyncio.timeout(MAX_QUERY_S):
-                self._process.stdin.write(_framed((function, arguments)))
-                size = int.from_bytes(await self._process.stdout.readexactly(8))
-                answer = pickle.loads(await self._process.stdout.readexactly(size))
+            async with self._reading, asyncio.timeout(MAX_QUERY_S):
+                requests.write(_framed((function, arguments)))
+                size = int.from_bytes(await replies.readexactly(8))
+                answer = pickle.loads(await replies.readexactly(size))
         except BaseException:
             await self.close()
             raise
@@ -45,7 +47,8 @@ class Worker:
             self._process = None
             with suppress(ProcessLookupError):
                 process.kill()
-            await process.communicate()
+            async with self._reading:
+                await process.communicate()
 
 
 def _framed(value: object) -> bytes:

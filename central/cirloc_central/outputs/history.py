@@ -7,7 +7,9 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -39,6 +41,8 @@ TURNS = 10
 """In a period. Events are written at each turn, since their readers wait for that."""
 REVIEW_TURNS = 50
 MAX_WAITING = 400_000
+MOST_FLAGS = 64
+"""In `used`. At a larger site they would be most of a waiting position's memory."""
 
 
 class History:
@@ -78,6 +82,9 @@ class History:
         return self._events.stored_id
 
     def publish(self, positions: Positions, manifest: Manifest) -> None:
+        if positions.used.shape[1] > MOST_FLAGS:  # only their sum is stored, and they may wait long
+            counts: Any = positions.used.sum(axis=1, dtype=np.uint16, keepdims=True)
+            positions = replace(positions, used=counts)
         self._queue.put(positions)
 
     def publish_events(self, events: Events, manifest: Manifest) -> None:
@@ -184,7 +191,7 @@ class History:
         while True:
             while self._erasures:
                 yield from (True for _ in self._erasures.popleft())
-            for file in self._folder.to_trim(time.time()):
+            while file := self._folder.next_to_trim(time.time()):
                 with suppress(*DAMAGE):  # it only stays larger
                     self._folder.trim(file)
                 yield True
