@@ -12,7 +12,7 @@ from cirloc_central.event_client import EventSubscription
 from cirloc_central.joining.burst_log import BurstIds, BurstLog, TimeLog
 from cirloc_central.streams import CONNECT_S, Streams, explained
 from cirloc_protos import cirloc_pb2 as pb
-from cirloc_protos.cirloc_pb2_grpc import AdminStub, ErasureStub, LocationsStub
+from cirloc_protos.cirloc_pb2_grpc import AdminStub, ErasureStub, LocationsStub, RecordingsStub
 from cirloc_shared import channels, schema, wire
 from cirloc_shared.address import DEFAULT_SERVER, Address
 from cirloc_shared.bundle import Bundle
@@ -95,6 +95,14 @@ class Client:
     def erase(self, tag: int | str) -> list[pb.Erased]:
         """Erase a tag's past from each server's memory and history, which may take minutes."""
         return list(self._call(ErasureStub, "Erase", pb.EraseRequest(tag=str(tag)), ERASE_S))
+
+    def record(self, request: pb.RecordRequest) -> Iterator[pb.RawPart]:
+        """The site and then the agents' raw windows, through the first server."""
+        channel = channels.open_channel(self.servers[0], self._security, patient=True)
+        with channel, explained(self.servers[0]):
+            yield from RecordingsStub(channel).Record(
+                request, timeout=4 * request.seconds + UPGRADE_S
+            )
 
     def _change(self, method: str, request: Any) -> Iterator[pb.Changeover]:
         changes: list[pb.Changeover] = []

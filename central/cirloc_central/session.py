@@ -109,6 +109,9 @@ class Session:
         self._send(pb.Down(offer=wire.pack_bundle(bundle.part(self.receiver))))
         self.offered, self.verdict, self._answer_by_ns = bundle.encoder_id, None, now_ns + ANSWER_NS
 
+    def order(self, recording: pb.RecordOrder) -> None:
+        self._send(pb.Down(record=recording))
+
     def check_answer(self, now_ns: int) -> None:
         if self.verdict is None and now_ns > self._answer_by_ns:
             self.end("the agent did not answer an offer")

@@ -15,6 +15,7 @@ from cirloc_edge.encoder import Encoder
 from cirloc_edge.heard_addresses import HeardAddresses
 from cirloc_edge.outbox import Outbox
 from cirloc_edge.pace import Pace
+from cirloc_edge.recorder import Recorder
 from cirloc_edge.sources import Reading, Source, UdpSource
 from cirloc_edge.uplink import Uplink
 from cirloc_protos import cirloc_pb2 as pb
@@ -53,6 +54,7 @@ class Agent:
         self._pace = Pace(TimeBase.of(bundle.manifest.site.radio), len(servers))
         self._batcher = Batcher(changeovers, self._pace, Budget())
         self._heard = HeardAddresses()
+        self._recorder = Recorder(receiver, security or Security())
         self._uplinks = [
             Uplink(
                 address,
@@ -70,6 +72,7 @@ class Agent:
                 self._heard,
                 self._changed,
                 lambda: schema.to_json(self.status()).encode(),
+                self._recorder.start,
             )
             for shard, address in enumerate(servers)
         ]
@@ -95,6 +98,8 @@ class Agent:
                 reading = source.read(READ_S)
                 now_ns = time.monotonic_ns()
                 self._queue(reading, self._batcher(reading, since_ns, now_ns), now_ns)
+                if reading:
+                    self._recorder.add(reading, now_ns)
                 if reading and not pace.resting:
                     time.sleep(max(0, pace.due_ns - time.monotonic_ns()) * 1e-9)
         finally:

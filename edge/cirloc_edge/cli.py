@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from cirloc_shared.address import DEFAULT_SERVER
+from cirloc_shared.capture import DEFAULT_MAX_GB
 from cirloc_shared.console import ADDRESS, EXISTING, NEW, Service, security_options
 
 
@@ -33,6 +34,12 @@ from cirloc_shared.console import ADDRESS, EXISTING, NEW, Service, security_opti
 )
 @click.option("--fpga", metavar="IP", help="The only sender to accept; by default the site's.")
 @click.option("--capture", type=NEW, help="Also log the raw datagrams to this folder.")
+@click.option(
+    "--capture-max-gb",
+    type=click.FloatRange(0.001, 1e6),
+    default=DEFAULT_MAX_GB,
+    help="Beyond this size, the oldest of this receiver's captures are deleted.",
+)
 @click.option("--metrics", type=ADDRESS, help="Serve Prometheus metrics here.")
 @click.option(
     "--backlog-s",

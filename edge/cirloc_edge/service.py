@@ -32,6 +32,7 @@ class Options:
     central: tuple[Address, ...]
     fpga: str | None
     capture: Path | None
+    capture_max_gb: float
     metrics: Address | None
     backlog_s: float
     tls: Path | None
@@ -48,7 +49,8 @@ def serve(path: Path, options: Options) -> None:
         if options.metrics:
             stack.enter_context(closing(MetricsServer(options.metrics, agent.status)))
         if options.capture:
-            source.capture = stack.enter_context(closing(CaptureWriter(options.capture, name)))
+            writer = CaptureWriter(options.capture, name, options.capture_max_gb)
+            source.capture = stack.enter_context(closing(writer))
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: agent.stop())
         gc.freeze()  # a full collection over all that was imported would hold a batch up

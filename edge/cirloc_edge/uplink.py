@@ -37,10 +37,12 @@ class Uplink:
         heard: HeardAddresses,
         changed: threading.Condition,
         health: Callable[[], bytes],
+        record: Callable[[Address, pb.RecordOrder], None],
     ) -> None:
         self.address, self.outbox, self.connected = address, outbox, False
         self._identity, self._changeover, self._heard = identity, changeover, heard
         self._pace, self._changed, self._health = pace, changed, health
+        self._record = record
         self._session: Session | None = None  # gRPC's thread for an older one must take nothing
         self._channel = LastingChannel(address, security, IngestStub)
         self._closed = threading.Event()
@@ -89,6 +91,8 @@ class Uplink:
 
     def _handle(self, reply: pb.Down, session: Session) -> None:
         now_ns = time.monotonic_ns()
+        if reply.HasField("record"):
+            self._record(self.address, reply.record)
         if reply.HasField("offer"):
             session.verdicts.append(self._changeover.check(reply.offer))
         with self._changed:

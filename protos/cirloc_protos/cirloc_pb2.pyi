@@ -118,18 +118,20 @@ class Verdict(_message.Message):
     def __init__(self, encoder_id: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("ack", "offer", "switch", "pong", "ask")
+    __slots__ = ("ack", "offer", "switch", "pong", "ask", "record")
     ACK_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     SWITCH_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
     ASK_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
     ack: Ack
     offer: BundleFiles
     switch: Switch
     pong: Ping
     ask: Empty
-    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., ask: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    record: RecordOrder
+    def __init__(self, ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[BundleFiles, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., ask: _Optional[_Union[Empty, _Mapping]] = ..., record: _Optional[_Union[RecordOrder, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("live", "backlog", "backlog_joined", "live_read", "live_unstored", "backlog_unstored", "period_us")
@@ -201,6 +203,58 @@ class Erased(_message.Message):
     positions: int
     events: int
     def __init__(self, tag: _Optional[int] = ..., in_site: bool = ..., positions: _Optional[int] = ..., events: _Optional[int] = ...) -> None: ...
+
+class RecordRequest(_message.Message):
+    __slots__ = ("seconds", "bytes_per_s", "tags")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    bytes_per_s: float
+    tags: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, seconds: _Optional[float] = ..., bytes_per_s: _Optional[float] = ..., tags: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RecordOrder(_message.Message):
+    __slots__ = ("id", "seconds", "bytes_per_s", "period_s", "taps", "tags")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_S_FIELD_NUMBER: _ClassVar[int]
+    TAPS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    seconds: float
+    bytes_per_s: float
+    period_s: float
+    taps: int
+    tags: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., seconds: _Optional[float] = ..., bytes_per_s: _Optional[float] = ..., period_s: _Optional[float] = ..., taps: _Optional[int] = ..., tags: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RawPart(_message.Message):
+    __slots__ = ("site", "order", "receiver", "blocks", "tag_share", "incomplete", "last")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TAG_SHARE_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    site: bytes
+    order: str
+    receiver: str
+    blocks: bytes
+    tag_share: float
+    incomplete: bool
+    last: bool
+    def __init__(self, site: _Optional[bytes] = ..., order: _Optional[str] = ..., receiver: _Optional[str] = ..., blocks: _Optional[bytes] = ..., tag_share: _Optional[float] = ..., incomplete: bool = ..., last: bool = ...) -> None: ...
+
+class RawReceipt(_message.Message):
+    __slots__ = ("utc_ns", "tag_share")
+    UTC_NS_FIELD_NUMBER: _ClassVar[int]
+    TAG_SHARE_FIELD_NUMBER: _ClassVar[int]
+    utc_ns: int
+    tag_share: float
+    def __init__(self, utc_ns: _Optional[int] = ..., tag_share: _Optional[float] = ...) -> None: ...
 
 class Subscription(_message.Message):
     __slots__ = ("tags", "late")

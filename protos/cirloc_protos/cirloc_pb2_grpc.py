@@ -459,3 +459,124 @@ class Erasure(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class RecordingsStub(object):
+    """For `cirloc record`. An admin calls Record, the server sends each agent a RecordOrder, and the
+    agents call Upload.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Record = channel.unary_stream(
+                '/cirloc.v1.Recordings/Record',
+                request_serializer=cirloc__protos_dot_cirloc__pb2.RecordRequest.SerializeToString,
+                response_deserializer=cirloc__protos_dot_cirloc__pb2.RawPart.FromString,
+                _registered_method=True)
+        self.Upload = channel.unary_unary(
+                '/cirloc.v1.Recordings/Upload',
+                request_serializer=cirloc__protos_dot_cirloc__pb2.RawPart.SerializeToString,
+                response_deserializer=cirloc__protos_dot_cirloc__pb2.RawReceipt.FromString,
+                _registered_method=True)
+
+
+class RecordingsServicer(object):
+    """For `cirloc record`. An admin calls Record, the server sends each agent a RecordOrder, and the
+    agents call Upload.
+    """
+
+    def Record(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Upload(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RecordingsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Record': grpc.unary_stream_rpc_method_handler(
+                    servicer.Record,
+                    request_deserializer=cirloc__protos_dot_cirloc__pb2.RecordRequest.FromString,
+                    response_serializer=cirloc__protos_dot_cirloc__pb2.RawPart.SerializeToString,
+            ),
+            'Upload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=cirloc__protos_dot_cirloc__pb2.RawPart.FromString,
+                    response_serializer=cirloc__protos_dot_cirloc__pb2.RawReceipt.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'cirloc.v1.Recordings', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('cirloc.v1.Recordings', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Recordings(object):
+    """For `cirloc record`. An admin calls Record, the server sends each agent a RecordOrder, and the
+    agents call Upload.
+    """
+
+    @staticmethod
+    def Record(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/cirloc.v1.Recordings/Record',
+            cirloc__protos_dot_cirloc__pb2.RecordRequest.SerializeToString,
+            cirloc__protos_dot_cirloc__pb2.RawPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cirloc.v1.Recordings/Upload',
+            cirloc__protos_dot_cirloc__pb2.RawPart.SerializeToString,
+            cirloc__protos_dot_cirloc__pb2.RawReceipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

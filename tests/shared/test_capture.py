@@ -1,5 +1,6 @@
 import resource
 import stat
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,27 @@ def test_a_full_disk_is_counted_and_the_capture_goes_on(tmp_path):
     assert writer.lost > 400
     log = Capture(writer.path)
     assert (list(log), log.skipped_bytes) == ([(1, [b"before"]), (3, [b"after"])], 0)
+
+
+def test_the_oldest_files_make_room_but_only_this_receivers(tmp_path, monkeypatch):
+    def is_written(writer, utc_ns):
+        return utc_ns in dict(Capture(writer.path))
+
+    monkeypatch.setattr(capture, "PERIOD_S", 0.001)
+    (other := CaptureWriter(tmp_path, "a?")).close()  # its files' names begin as ours do
+    (released := tmp_path / "a_-20270102T181243Z-x.cirlog").write_bytes(capture.header("a!"))
+    for run in range(2):
+        writer = CaptureWriter(tmp_path, "a!", max_gb=0.00016)
+        for utc_ns in range(20 * run, 20 * run + 20):
+            writer.append([bytes(10_000)], utc_ns)
+            until(partial(is_written, writer, utc_ns))
+        writer.close()
+    ours = set(tmp_path.iterdir()) - {other.path, released}
+    assert other.path.exists()
+    assert released.exists()
+    assert 140_000 < sum(path.stat().st_size for path in ours) <= 160_000
+    times = sorted(utc_ns for path in ours for utc_ns, _ in Capture(path))
+    assert (times[0] > 20, times[-1]) == (True, 39)
 
 
 def test_foreign_and_later_files_are_refused(written):

@@ -92,6 +92,18 @@ def test_a_track_with_its_own_clock_frame_and_a_gap(survey, tmp_path):
     assert "--force" in CliRunner().invoke(main, command).output
 
 
+def test_a_time_window_takes_just_its_bursts(survey, tmp_path):
+    def merged(start, end):
+        paths = map(str, [survey.folder / "site.toml", *survey.paths, "--out", tmp_path / "a.h5"])
+        window = ["--from", f"2027-01-15T{start}", "--to", f"2027-01-15T{end}"]
+        return CliRunner().invoke(main, ["merge", *paths, "--tag=1", "--json", *window])
+
+    assert "they begin at 2027-01-15 08:00:0" in merged("09:00Z", "10:00Z").output
+    assert "no time zone" in merged("08:00", "09:00").output
+    assert "must be before" in merged("09:00Z", "08:00Z").output
+    assert json.loads(merged("09:00:40+01:00", "08:01Z").stdout)["bursts"] == 250
+
+
 def lost_for_a_while(position):
     return position + np.outer((TRACK_S > 20) & (TRACK_S < 28), [4, 0, 0])
 

@@ -10,7 +10,7 @@ from cirloc_shared.bundle import Bundle, Manifest, TestVectors
 from cirloc_shared.calibration import Calibration
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import MOVED_M
-from cirloc_shared.site import Point, Site
+from cirloc_shared.site import Point, Site, listed
 from cirloc_shared.site_changes import carried_over, unmoved
 
 LEAST_UNMOVED = 3
@@ -60,7 +60,7 @@ def _in_model_order(site: Site, own: Site) -> Site:
 def _check_receivers(before: Manifest, site: Site, kept: list[str]) -> None:
     if before.head != "links" and (odd := {*before.site.names, *site.names} - set(kept)):
         raise CirlocError(
-            f"this model was made for fixed receivers, so {', '.join(map(repr, sorted(odd)))} "
+            f"this model was made for fixed receivers, so {listed([repr(n) for n in sorted(odd)])} "
             f"cannot be added, moved or retired; {_NEW_MODEL}"
         )
     calibrated = set(kept) - set(before.calibration.pending_receivers)

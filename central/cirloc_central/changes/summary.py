@@ -6,6 +6,7 @@ from typing import Any
 
 from cirloc_shared import schema
 from cirloc_shared.bundle import Manifest
+from cirloc_shared.site import listed
 
 MOST_LINES = 20  # for each kind of table
 MOST_CHARACTERS = 80  # of a value
@@ -35,7 +36,7 @@ def describe(before: Manifest, after: Manifest, kept: list[str]) -> list[str]:
             lines.append(f"plan {_shown(name)}: new drawing")
     if kept:
         lines.append(f"kept from the running site, where the bundle is older: {', '.join(kept)}")
-    if waiting := ", ".join(after.calibration.pending_receivers):
+    if waiting := listed(after.calibration.pending_receivers):
         lines.append(f"left out until their timing is found from the tags they hear: {waiting}")
     if after.head == "none":
         lines.append("the server has no model, so it gives no positions")

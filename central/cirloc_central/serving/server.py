@@ -18,6 +18,7 @@ from cirloc_central.serving.access import Access
 from cirloc_central.serving.erasure import Erasure
 from cirloc_central.serving.ingest import Ingest
 from cirloc_central.serving.monitor import Monitor
+from cirloc_central.serving.recordings import Recordings
 from cirloc_central.serving.state import State
 from cirloc_central.serving.subscribers import Subscribers
 from cirloc_central.serving.upgrades import Upgrades
@@ -68,6 +69,7 @@ class Server:
         rpc.add_LocationsServicer_to_server(self._subscribers, server)
         rpc.add_AdminServicer_to_server(self._upgrades, server)
         rpc.add_ErasureServicer_to_server(self._erasure, server)
+        rpc.add_RecordingsServicer_to_server(Recordings(self._engine, self._access), server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
         names = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]

@@ -4,12 +4,15 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cirloc_shared.console import EXISTING, NEW, Command, force_option, json_option
 from cirloc_shared.errors import CirlocError
+
+if TYPE_CHECKING:
+    from cirloc_training.survey.merge import Merged
 
 POSITIVE = click.FloatRange(0, min_open=True)
 
@@ -26,6 +29,8 @@ def _point(ctx: click.Context, param: click.Parameter, text: str) -> tuple[float
 @click.argument("captures", type=EXISTING, nargs=-1, required=True)
 @click.option("--out", type=NEW, required=True, help="The recording to write.")
 @click.option("--tag", help="The survey tag: its id, its address, or its name in the site file.")
+@click.option("--from", "start", metavar="TIME", help="Such as 2027-01-15T08:00+01:00.")
+@click.option("--to", "end", metavar="TIME", help="Take only what arrived before this time.")
 @click.option("--track", type=EXISTING, help="A CSV file of its true positions: time_s, x, y, z.")
 @click.option("--columns", metavar="T,X,Y[,Z]", help="Other column names; -NAME reverses an axis.")
 @click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), default="s")
@@ -54,6 +59,8 @@ def command(
     captures: tuple[Path, ...],
     out: Path,
     tag: str | None,
+    start: str | None,
+    end: str | None,
     track: Path | None,
     columns: str | None,
     offset_s: float | None,
@@ -69,12 +76,16 @@ def command(
     SITE is the site file. The offset of the track's clock is found from the arrival times, and a
     track that contradicts them is refused. Without --track, the recording is unlabelled.
     """
+    from cirloc_central.history.selection import END_NS, parse_time
     from cirloc_shared.bundle import Bundle
     from cirloc_training.survey.labelling import Labelling
     from cirloc_training.survey.merge import merge
     from cirloc_training.survey.track import TrackFormat, read_track
 
     where = Bundle.read(site).manifest.site
+    window = range(parse_time(start) if start else 0, parse_time(end) if end else END_NS)
+    if not window:
+        raise CirlocError("--from must be before --to")
     labelling = None
     if not math.isfinite(offset_s or 0):
         raise CirlocError("--offset-s must be a finite number")
@@ -89,14 +100,11 @@ def command(
     if plot == out or inputs & {path.resolve() for path in (out, plot) if path}:
         raise CirlocError("--out and --plot must differ from each other and from the inputs")
     tag_id = None if tag is None else where.tag_id(tag)
-    merged = merge(where, captures, out, tag_id, labelling, plot, force)
+    merged = merge(where, captures, out, tag_id, labelling, plot, force, window)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(merged)))
         return
-    click.echo(
-        f"{out}: {merged.bursts:,} bursts, and {merged.reference_bursts:,} of reference tags"
-    )
-    click.echo("heard: " + ", ".join(f"{n} {share:.0%}" for n, share in merged.heard_share.items()))
+    report(out, merged)
     if labelling:
         click.echo(
             f"track's clock: UTC {merged.offset_s:+.3f} s ± {merged.offset_doubt_s:.3f} s, "
@@ -106,3 +114,10 @@ def command(
             click.echo(f"arrival times agree with the track to {merged.disagreement_m:.2f} m")
         click.echo(f"left out, with no label: {merged.unlabelled_bursts:,} bursts")
         click.echo(f"{plot}: {merged.area_m2:g} m² in {merged.segments} segments")
+
+
+def report(out: Path, merged: "Merged") -> None:
+    click.echo(
+        f"{out}: {merged.bursts:,} bursts, and {merged.reference_bursts:,} of reference tags"
+    )
+    click.echo("heard: " + ", ".join(f"{n} {share:.0%}" for n, share in merged.heard_share.items()))

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ PATIENCE_NS = 2 * 10**9
 SKEW_NS = 2 * 10**8
 """Clocks that differ by more than this disagree, or have jumped."""
 MIN_RECEIVERS = 3
+ALL_TIME = range(-(2**63), 2**63)
 
 Block = tuple[int, list[bytes]]
 Reading = tuple[int, int]  # the radio's counter, and the UTC in ns at which it arrived
@@ -63,8 +65,8 @@ class _Links(Columns):
 class Captures:
     """The capture files in `paths`, which may be folders. The counts fill as `bursts` is read."""
 
-    def __init__(self, site: Site, paths: Sequence[Path]) -> None:
-        self.site = site
+    def __init__(self, site: Site, paths: Sequence[Path], window: range = ALL_TIME) -> None:
+        self.site, self.window = site, window  # of UTC in ns
         self.windows = np.zeros(len(site.names), np.int64)  # [receiver], of the wanted tags
         self.joined = np.zeros(len(site.names), np.int64)  # [receiver], of those, in a burst
         self.tags: Counter[int] = Counter()  # windows, of all tags
@@ -218,7 +220,8 @@ class Captures:
             # A file that was copied twice begins at the same time, and is read once.
             largest = dict(sorted(own, key=lambda pair: (pair[0], pair[1].path.stat().st_size)))
             for utc_ns, datagrams in itertools.chain(*largest.values()):
-                yield utc_ns - skew_ns, receiver, datagrams
+                if utc_ns - skew_ns in self.window:
+                    yield utc_ns - skew_ns, receiver, datagrams
 
         by_receiver: dict[int, list[Block]] = {}
         start_ns = end_ns = size = 0
@@ -231,6 +234,9 @@ class Captures:
                 start_ns, size = utc_ns, 0
             by_receiver.setdefault(receiver, []).append((utc_ns, datagrams))
             end_ns, size = utc_ns, size + sum(map(len, datagrams))
+        if not by_receiver:
+            begin = datetime.fromtimestamp(min(at[1] for _, _, at in self._files) // 10**9, UTC)
+            raise CirlocError(f"the captures hold nothing of that time; they begin at {begin}")
         yield start_ns, end_ns, by_receiver
 
 

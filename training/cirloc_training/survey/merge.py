@@ -23,7 +23,7 @@ from cirloc_shared.recording import (
 )
 from cirloc_shared.site import Site
 from cirloc_training.free_clocks import open_recording
-from cirloc_training.survey.captures import Captured, Captures
+from cirloc_training.survey.captures import ALL_TIME, Captured, Captures
 from cirloc_training.survey.coverage import cells, coverage_svg
 from cirloc_training.survey.free_captures import FreeCaptures
 from cirloc_training.survey.labelling import Labelling, label
@@ -57,14 +57,18 @@ def merge(
     labelling: Labelling | None = None,
     plot: Path | None = None,
     force: bool = False,
+    window: range = ALL_TIME,
 ) -> Merged:
-    """Write the bursts of `tag` to the recording `out`; without `labelling`, of all by default."""
+    """Write the bursts of `tag` to the recording `out`; without `labelling`, of all by default.
+
+    Only what arrived within `window`, in ns of UTC, is taken.
+    """
     for path in filter(None, [out, plot]):
         check_output(path, force)
     if labelling and tag is None:
         raise CirlocError("say with --tag which tag the track follows")
     free = site.radio.clocks == "free"
-    captures = (FreeCaptures if free else Captures)(site, paths)
+    captures = (FreeCaptures if free else Captures)(site, paths, window)
     out.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(out.parent) as scratch, Path(scratch, "beacons").open("w+b") as spool:
         sorter = _Sorter(captures, tag, labelling is not None, spool if free else None)
