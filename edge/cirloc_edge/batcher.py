@@ -14,7 +14,7 @@ from cirloc_edge.sources import Reading
 from cirloc_shared import wire
 from cirloc_shared.budget import Budget
 from cirloc_shared.columns import Records, Windows
-from cirloc_shared.epochs import FIRST_EPOCH, SETTLE_NS, STEP_NS, Epoch, Epochs
+from cirloc_shared.epochs import FIRST_EPOCH, STEP_NS, Epoch, Epochs
 from cirloc_shared.timebase import RadioClock, TimeBase
 
 SILENT_NS = 250_000_000
@@ -42,6 +42,8 @@ class Batcher:
         self._epochs = Epochs(self._base)
         self._nothing = Records(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty((0, 0)))
         self._spoke_ns = 0
+        # The first watermark may be wild. Until a record fits it, the others time themselves.
+        self._borne_out = False
 
     def __call__(self, reading: Reading | None, since_ns: int, now_ns: int) -> list[Batched]:
         """A result for each shard, or none if there is nothing to send.
@@ -129,12 +131,13 @@ class Batcher:
             theirs = came_in(other) & ~(trusted & came_in(epoch))
             parts.append((other, records[theirs]))
             records = records[~theirs]
-        # The first watermark is taken on trust, but only for the records that bear it out.
-        untried = epoch.number == FIRST_EPOCH and now_ns < epoch.began_ns + SETTLE_NS
-        if untried and (strays := ~came_in(epoch)).any():
-            own_clock = RadioClock(self._base, int(records.t_cir[strays][-1]), now_ns)
-            parts.append((Epoch(0, now_ns, own_clock), records[strays]))
-            records = records[~strays]
+        if epoch.number == FIRST_EPOCH and not self._borne_out:
+            fitting = came_in(epoch)
+            self._borne_out = bool(fitting.any())
+            if len(strays := records[~fitting]):
+                own_clock = RadioClock(self._base, int(strays.t_cir[-1]), now_ns)
+                parts.append((Epoch(0, now_ns, own_clock), strays))
+                records = records[fitting]
         for own, part in (*parts, (epoch, records)):
             if len(part):
                 t_cir = self._base.unwrap_before(part.t_cir, own.clock.at(now_ns))

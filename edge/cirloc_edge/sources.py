@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 FIRST_PORT = 47000
 BUFFER_BYTES = 4 << 20
+STRAGGLER_S = 0.02
 MAX_SEQUENCE_STEP = 1 << 24
 """A larger jump of the sequence number is a restart of the FPGA, not a loss."""
 
@@ -124,6 +125,7 @@ class UdpSource:
         self.address = self._port.address
         self._uncaptured = 0
         self._sequence: int | None = None
+        self._newest: int | None = None  # the sequence number of the latest watermark
         self._held: list[bytes] = []
         self._strangers, self._is_fresh = 0, False
 
@@ -137,7 +139,7 @@ class UdpSource:
         until_s = time.monotonic() + timeout_s
         while (left_s := until_s - time.monotonic()) > 0 and self._hold(left_s):
             self._is_fresh = True
-            if not self._held or is_enough(datagram.watermark_of(self._held[-1])):
+            if not self._held or is_enough(datagram.stamp_of(self._held[-1])[1]):
                 return
 
     def read(self, timeout_s: float) -> Reading | None:
@@ -145,9 +147,15 @@ class UdpSource:
             self._is_fresh = self._hold(timeout_s)
         if not self._is_fresh:
             return None
+        # So would a straggler's. Unless the FPGA has restarted, a newer datagram follows it soon.
+        until_s = time.monotonic() + STRAGGLER_S
+        while self._holds_only_stragglers() and (left_s := until_s - time.monotonic()) > 0:
+            self._hold(left_s)
         datagrams, strangers = self._held, self._strangers
         self._held, self._strangers, self._is_fresh = [], 0, False
         parsed = self._codec.parse(datagrams)
+        if parsed.sequences:
+            self._newest = parsed.newest
         if self.capture:
             self.capture.append(datagrams, time.time_ns())
             if uncaptured := self.capture.lost - self._uncaptured:
@@ -160,6 +168,11 @@ class UdpSource:
 
     def close(self) -> None:
         self._port.close()
+
+    def _holds_only_stragglers(self) -> bool:
+        if self._newest is None or not self._held:
+            return False
+        return all(datagram.is_straggler(datagram.stamp_of(d)[0], self._newest) for d in self._held)
 
     def _hold(self, timeout_s: float) -> bool:
         if arrived := self._port.wait(timeout_s):

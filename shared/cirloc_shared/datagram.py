@@ -27,7 +27,8 @@ _SAMPLE_TYPES = ("<i2", "<f4")
 class Parsed:
     windows: Windows
     sequences: list[int]  # of the well-formed datagrams
-    watermark: int | None  # of the last of them that is no straggler, in hardware ticks
+    newest: int  # the sequence number of the last of them that is no straggler ...
+    watermark: int | None  # ... and its watermark, in hardware ticks
     bad: Counter[str]  # the others, by reason
 
 
@@ -56,13 +57,15 @@ class Codec:
             if (size := sizes.get(prefix)) is None or length % size:
                 bad["length" if size else _fault(prefix)] += 1
                 continue
-            if watermark is None or not 0 < (newest - sequence) % 2**32 <= MOST_REORDERED:
+            if watermark is None or sequence == newest + 1 or not is_straggler(sequence, newest):
                 newest, watermark = sequence, mark
             sequences.append(sequence)
             if length:
                 bodies[prefix].append(datagram[HEADER_BYTES:])
         parts = [_windows(b"".join(body), self._records[p]) for p, body in bodies.items() if body]
-        return Parsed(Windows.concatenate(parts or [self._nothing]), sequences, watermark, bad)
+        return Parsed(
+            Windows.concatenate(parts or [self._nothing]), sequences, newest, watermark, bad
+        )
 
     def pack(
         self, windows: Windows, sequence: int, watermark: int, max_bytes: int = ETHERNET_BYTES
@@ -84,9 +87,13 @@ class Codec:
         ]
 
 
-def watermark_of(datagram: bytes) -> int:
-    """In hardware ticks. The datagram is not checked."""
-    return int.from_bytes(datagram[HEADER_BYTES - 8 : HEADER_BYTES], "little", signed=True)
+def stamp_of(datagram: bytes) -> tuple[int, int]:
+    """Its sequence number and its watermark. The datagram is not checked."""
+    return _STAMP.unpack_from(datagram[:HEADER_BYTES].ljust(HEADER_BYTES), _FORMAT.size)
+
+
+def is_straggler(sequence: int, newest: int) -> bool:
+    return 0 < (newest - sequence) % 2**32 <= MOST_REORDERED
 
 
 def _windows(body: bytes, record: np.dtype[np.void]) -> Windows:

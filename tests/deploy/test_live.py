@@ -139,7 +139,7 @@ def test_another_source_plugs_into_an_agent(local, recording):
         first = next(iter(subscription))
     for agent in agents:
         agent.stop()
-    chunk.heard[:] &= np.isin(local.site.names, first.receivers)
+    chunk = chunk.only(np.isin(local.site.names, first.receivers)[chunk.receiver])
     assert first.position == pytest.approx(Chain(bundle)(chunk).position[first.tag], abs=0.01)
     assert not first.z_assumed and first.z_radius_m > 0 < first.tracked_radius_m
 
