@@ -56,7 +56,7 @@ def server(folder):
     with ExitStack() as stack:
         history = stack.enter_context(closing(History(folder)))
         options = {"password_file": password, "api": api}
-        live_map = LiveMap(Address("127.0.0.1", 0), MANIFEST, lambda: STATUS, **options)
+        live_map = LiveMap(Address("127.0.0.1", 0), lambda: MANIFEST, lambda: STATUS, **options)
         stack.callback(live_map.close)
         tracks = [
             track(np.tile([x, 5, 1], (20, 1)), tag=tag, period_s=1) for tag, x in [(1, 5), (2, 25)]

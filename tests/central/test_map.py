@@ -18,6 +18,7 @@ from cirloc_shared.site import Group
 from tests.outputs import MANIFEST, SITE, STATUS, positions, until
 
 ANY_PORT = Address("127.0.0.1", 0)
+SHOWN = (lambda: MANIFEST, lambda: STATUS)
 
 
 def get(output, path="/", context=None, **headers):
@@ -30,7 +31,7 @@ def get(output, path="/", context=None, **headers):
 
 @pytest.fixture
 def output():
-    with closing(LiveMap(ANY_PORT, MANIFEST, lambda: STATUS)) as output:
+    with closing(LiveMap(ANY_PORT, *SHOWN)) as output:
         yield output
 
 
@@ -54,20 +55,20 @@ def test_tls_and_a_password(tmp_path):
     tls, password = tmp_path / "certs/server", tmp_path / "password"
     password.write_text("short\n")
     with pytest.raises(CirlocError, match="under 12"):
-        LiveMap(ANY_PORT, MANIFEST, lambda: STATUS, tls, password)
+        LiveMap(ANY_PORT, *SHOWN, tls, password)
     password.write_text("a long enough phrase\n")
     for given in ({}, {"tls": tls}, {"password_file": password}):
         with pytest.raises(CirlocError, match="--insecure"):
-            LiveMap(Address("0.0.0.0", 0), MANIFEST, lambda: STATUS, **given)
+            LiveMap(Address("0.0.0.0", 0), *SHOWN, **given)
     context = ssl.create_default_context(cafile=tls / "ca.pem")
-    with closing(LiveMap(ANY_PORT, MANIFEST, lambda: STATUS, tls, password)) as output:
+    with closing(LiveMap(ANY_PORT, *SHOWN, tls, password)) as output:
         for path in ("/", "/events", "/static/main.js"):
             assert get(output, path, context).status == 401
             for pair, status in ((b"me:wrong", 401), (b"me:a long enough phrase", 200)):
                 credential = "Basic " + base64.b64encode(pair).decode()
                 assert get(output, path, context, Authorization=credential).status == status
         with pytest.raises(CirlocError, match="cannot serve the map"):
-            LiveMap(output.address, MANIFEST, lambda: STATUS)
+            LiveMap(output.address, *SHOWN)
 
 
 def test_viewers_are_limited_and_stuck_ones_are_dropped(output, monkeypatch):
@@ -90,10 +91,12 @@ def test_viewers_are_limited_and_stuck_ones_are_dropped(output, monkeypatch):
         assert reader.readline()
 
 
-def test_places_are_limited_in_number_and_in_age(output, monkeypatch):
+def test_places_are_limited_in_number_and_in_age(monkeypatch):
     monkeypatch.setattr(map_stream, "MAX_KEPT", 3)
     monkeypatch.setattr(map_stream, "MAX_DRAWN", 2)
-    with get(output, "/events") as stream:
+    manifests = [MANIFEST]
+    output = LiveMap(ANY_PORT, lambda: manifests[-1], lambda: STATUS)
+    with closing(output), get(output, "/events") as stream:
 
         def drawn():
             while stream.readline() != b"event: tags\n":
@@ -105,5 +108,5 @@ def test_places_are_limited_in_number_and_in_age(output, monkeypatch):
         output.publish(positions([2, 3, 4]), MANIFEST)
         until(lambda: drawn() == [2, 3])
         brief = replace(SITE, groups=(Group("people", keep_days=1e-9),))
-        output.publish(positions([]), replace(MANIFEST, site=brief))
+        manifests.append(replace(MANIFEST, site=brief))
         until(lambda: drawn() == [])

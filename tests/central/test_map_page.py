@@ -12,17 +12,19 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from cirloc_central.address_book import AddressBook
+from cirloc_central.outputs.api import Api
+from cirloc_central.outputs.history import History
 from cirloc_central.outputs.map import LiveMap
 from cirloc_deploy.hosts.certificates import issue
 from cirloc_shared.address import Address
 from cirloc_shared.areas import Floor, Zone
-from cirloc_shared.events import ENTER, LOST, Events
 from cirloc_shared.site import Receiver, Tag
 from cirloc_shared.status import Alarm
 from tests.browser import PHONE
 from tests.faults.proxy import Proxy
 from tests.map_page import MapPage
-from tests.outputs import MANIFEST, MARKUP, SITE, STATUS, positions, until
+from tests.outputs import MANIFEST, MARKUP, SITE, STATUS, UTC_NS, events, positions, store, until
+from tests.zones import track
 
 MIDDLE = [15, 10, 1]  # of the site
 
@@ -32,9 +34,10 @@ def serve():
     """Starts a map that already knows of a tag at each of `places`, with ids from 1."""
     with ExitStack() as stack:
 
-        def serve(places, manifest=MANIFEST, status=lambda: STATUS, port=0, **options):
-            output = LiveMap(Address("127.0.0.1", port), manifest, status, **options)
-            output.publish(positions(range(1, len(places) + 1), at=places), manifest)
+        def serve(places, manifest=MANIFEST, status=STATUS, port=0, **options):
+            current = manifest if callable(manifest) else lambda: manifest
+            output = LiveMap(Address("127.0.0.1", port), current, lambda: status, **options)
+            output.publish(positions(range(1, len(places) + 1), at=places), current())
             return stack.enter_context(closing(output))
 
         yield serve
@@ -45,8 +48,8 @@ def with_site(**changes):
 
 
 def test_it_shows_the_site_and_follows_the_server(serve, visit):
-    book = AddressBook(SITE)
-    output = serve([[25, 18, 1]], book=book)
+    book, manifests = AddressBook(SITE), [MANIFEST]
+    output = serve([[25, 18, 1]], lambda: manifests[-1], book=book)
     output.publish(replace(positions([7], at=MIDDLE), z_radius_m=np.ones(1)), MANIFEST)
     output.publish(positions([7], at=[0, 0, 0], late=True), MANIFEST)
     page = MapPage(visit, output.url)  # only now: the places were kept while nobody looked
@@ -62,9 +65,11 @@ def test_it_shows_the_site_and_follows_the_server(serve, visit):
     until(lambda: "(15.00, 10.00, 1.00) ± 0.13 m, z ± 1.00 m" in page.labels())
     book.learn(["0x0007"], 0)
     until(lambda: any(label.startswith("0x0007") for label in page.labels()))
-    output.publish(positions(range(144)), with_site(name="new"))
-    expect(page["#tags"]).to_have_text("144")
+    manifests.append(with_site(name="new"))  # it shows also while no tag is heard
     expect(page["#site"]).to_have_text("new")
+    output.publish(positions(range(144)), MANIFEST)
+    expect(page["#tags"]).to_have_text("144")
+    expect(page["#timeline"]).to_be_hidden()
     output.close()
     expect(page["#link"]).to_have_text("no connection")
     serve([MIDDLE], port=output.address.port)
@@ -137,7 +142,7 @@ def test_long_names_many_alarms_and_silence_are_plain_to_see(serve, visit):
         receivers=tuple(replace(silent, name=name) for name in names),
         alarms=tuple(Alarm("silent", str(i), f"alarm {i}") for i in range(9)),
     )
-    page = MapPage(visit, serve([MIDDLE], manifest, lambda: status).url, **PHONE)
+    page = MapPage(visit, serve([MIDDLE], manifest, status).url, **PHONE)
     expect(page["#receivers .name"]).to_have_text(names)
     cut = "(cells) => cells.some((cell) => cell.scrollWidth > cell.clientWidth)"
     assert not page["#receivers td"].evaluate_all(cut)
@@ -215,14 +220,8 @@ def test_floors_zones_and_events(serve, visit):
         zones=(Zone(MARKUP, square, (0, 4)), Zone("office", square[:3], (4, 8))),
     )
     output = serve([MIDDLE, [20, 8, 5]], manifest, occupants=lambda: {MARKUP: 1})
-    events = Events(
-        2**60 + np.arange(2),
-        np.full(2, time.time_ns()),
-        np.uint8([ENTER, LOST]),
-        np.uint32([1, 2]),
-        np.array([MARKUP, ""], object),
-    )
-    output.publish_events(events, manifest)
+    lately = events([1, 2], "enter lost", "- -", time.time_ns() - UTC_NS)
+    output.publish_events(replace(lately, zone=np.array([MARKUP, ""], object)), manifest)
     page = MapPage(visit, output.url)
     page.wait_for_dots(2)
     page["#floors"].select_option("ground")
@@ -238,3 +237,38 @@ def test_floors_zones_and_events(serve, visit):
     output.forget(2)
     page.wait_for_dots(0)
     expect(page["#events td + td"]).to_have_text(["forklift", "enter", MARKUP])
+
+
+def test_a_stored_time_is_played_back_and_has_a_heat_map(serve, visit, tmp_path):
+    """From 08:00 UTC, tag 1 goes 0.1 m a second along y = 10 for 200 s. Tag 2 stays 50 s."""
+    with closing(History(tmp_path / "history")) as history:
+        history.publish_events(events([2], "lost", "-", 60 * 10**9), MANIFEST)
+        walk = track([[5 + second / 10, 10, 1] for second in range(200)], period_s=1)
+        store(history, walk, track([[20.2, 3.2, 1]] * 51, tag=2, period_s=1))
+    api = Api(lambda: SITE, AddressBook(SITE), None, tmp_path / "history")  # with no zones
+    page = MapPage(visit, serve([[1, 1, 1]], api=api).url, timezone_id="Asia/Kolkata")
+    page["#find"].fill("forklift")
+    page["#time"].fill("2027-01-15T13:31:41")
+    expect(page["#facts"]).to_contain_text("15.00, 10.00")
+    page["#find"].clear()
+    until(lambda: "2  51 s ago" in page.labels())
+    expect(page["#events td + td"]).to_have_text(["2", "lost", ""])
+    page["#slider"].fill("20")
+    expect(page["#events tr"]).to_have_count(0)
+    expect(page["#shown"]).to_contain_text("13:30:20")
+
+    page["#heat"].click()
+    expect(page["#heat-top"]).to_have_text("50 s or more")
+    page["#find"].fill("forklift")
+    expect(page["#heat-top"]).to_have_text("5 s or more")
+    red = "(canvas, at) => canvas.getContext('2d').getImageData(...at, 1, 1).data[0]"
+    aside = np.array([5, -5])  # from the grid's lines, into a cell of the path
+    until(lambda: page["#ground"].evaluate(red, (page.middle() + aside).tolist()) > 200)
+
+    expect(page["#facts"]).to_contain_text("6.90, 10.00")
+    page["#speed"].select_option("600")
+    page["#play"].click()
+    expect(page["#facts"]).to_contain_text("24.90, 10.00")
+    expect(page["#play"]).to_have_text("Play")
+    page["#live"].click()
+    expect(page["#facts"]).to_contain_text("1.00, 1.00")

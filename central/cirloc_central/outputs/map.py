@@ -42,7 +42,7 @@ _PLAN_HEADERS = {
 
 
 class LiveMap:
-    """Serves the map at `address` from its own thread, which is also where `status` is called.
+    """Serves the map at `address` from its own thread, which calls the functions given here.
 
     `tls` is a folder with cert.pem and key.pem. Off loopback it and `password_file` are needed,
     unless `insecure`. `occupants` counts the tags in each zone.
@@ -54,7 +54,7 @@ class LiveMap:
     def __init__(
         self,
         address: Address,
-        manifest: Manifest,
+        manifest: Callable[[], Manifest],
         status: Callable[[], ServerStatus],
         tls: Path | None = None,
         password_file: Path | None = None,
@@ -80,14 +80,15 @@ class LiveMap:
             raise CirlocError(f"cannot serve the map at {address}: {error}") from error
         self.address = Address(address.host, listener.getsockname()[1])
         self.url = f"{'https' if tls else 'http'}://{self.address}/"
-        self._stream = MapStream(manifest, status, book or AddressBook(manifest.site), occupants)
+        book = book or AddressBook(manifest().site)
+        self._stream = MapStream(manifest, status, book, occupants)
         self._api, self._stop = api, threading.Event()
         serving = self._serve(listener, context)
         self._thread = threading.Thread(target=asyncio.run, args=[serving], name="map", daemon=True)
         self._thread.start()
 
     def publish(self, positions: Positions, manifest: Manifest) -> None:
-        self._stream.publish(positions, manifest)
+        self._stream.publish(positions)
 
     def publish_events(self, events: Events, manifest: Manifest) -> None:
         self._stream.publish_events(events)
@@ -145,7 +146,7 @@ class LiveMap:
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="cirloc"'})
 
     async def _plan(self, request: web.Request) -> web.Response:
-        manifest, index = self._stream.manifest, int(request.match_info["floor"])
+        manifest, index = self._stream.manifest(), int(request.match_info["floor"])
         floor = manifest.site.floors[index] if index < len(manifest.site.floors) else None
         if not (floor and floor.plan and (plan := manifest.plan(floor))):
             raise web.HTTPNotFound(text="The site has no such floor plan.\n")

@@ -37,7 +37,7 @@ class MapStream:
 
     def __init__(
         self,
-        manifest: Manifest,
+        manifest: Callable[[], Manifest],
         status: Callable[[], ServerStatus],
         book: AddressBook,
         occupants: Callable[[], dict[str, int]],
@@ -54,8 +54,7 @@ class MapStream:
         self._newcomer = False
         self._steps = itertools.count()
 
-    def publish(self, positions: Positions, manifest: Manifest) -> None:
-        self.manifest = manifest
+    def publish(self, positions: Positions) -> None:
         self._inbox.put(positions)
 
     def publish_events(self, events: Events) -> None:
@@ -82,8 +81,8 @@ class MapStream:
                 if addresses is not self._book.addresses:
                     addresses = self._book.addresses
                     frame = message("addresses", addresses) + frame
-                if manifest is not self.manifest:
-                    manifest = self.manifest
+                if manifest is not self.manifest():
+                    manifest = self.manifest()
                     frame = site_message(manifest) + frame
                 async with asyncio.timeout(STUCK_S):
                     await response.write(frame)
@@ -112,7 +111,7 @@ class MapStream:
 
     def _tidy(self, erased: list[int], now_s: float) -> None:
         """Drop the places and events that are too old, too many or erased."""
-        site, latest = self.manifest.site, self.latest
+        site, latest = self.manifest().site, self.latest
         keep_s = 86_400 * min([KEEP_DAYS, *(g.keep_days for g in site.groups if g.keep_days)])
         latest = latest[(latest.seen_s > now_s - keep_s) & ~np.isin(latest.tag, erased)]
         self.latest = latest[np.sort(np.argsort(latest.seen_s)[-MAX_KEPT:])]

@@ -116,7 +116,10 @@ def _other_outputs(options: Options, server: Server, engine: Engine) -> Iterator
 
         guards = (options.tls, options.map_password_file, options.insecure)
         api = Api(lambda: engine.current.manifest.site, book, server.zones, options.history)
-        live_map = LiveMap(options.map, manifest, lambda: server.status, *guards, book, api)
+        parts = (book, api, server.zones.counts)
+        live_map = LiveMap(
+            options.map, lambda: engine.current.manifest, lambda: server.status, *guards, *parts
+        )
         log.info("the map is at %s", live_map.url)
         yield live_map
     if options.mqtt:

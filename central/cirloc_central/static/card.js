@@ -15,7 +15,7 @@ export function showCard(scene) {
   const rows = [
     ["x, y", tag && `${tag.x.toFixed(2)}, ${tag.y.toFixed(2)}${within(tag.radius)} m`],
     ["z", tag && `${tag.z.toFixed(2)}${within(tag.zRadius)} m`],
-    ["heard", !tag ? "not lately" : silence ? `${duration(silence)} ago` : "now"],
+    ["heard", !tag ? "not lately" : silence ? `${duration(silence)} ago` : "just now"],
     ["group", site.groups[id]],
     ["id", scene.addresses[id] ?? String(id)],
   ];

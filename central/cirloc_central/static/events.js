@@ -2,9 +2,11 @@
 import { $, fillTable, isolated, onRowClick, setText, shortTime } from "./text.js";
 
 const MOST_LISTED = 100;
+const newestFirst = (a, b) => Date.parse(b.time) - Date.parse(a.time) || Number(BigInt(b.id) - BigInt(a.id));
 
 export class EventList {
-  #events = [];
+  #live = [];
+  #stored = [];
   #listed = [];
   #held = false; // rows must not move away from under the pointer
 
@@ -17,16 +19,23 @@ export class EventList {
     scene.addEventListener("pin", () => this.#fill());
   }
 
-  // An event may be given twice.
-  show(events) {
-    const unique = [...new Map(events.map((event) => [event.id, event])).values()];
-    this.#events = unique.sort((a, b) => Date.parse(b.time) - Date.parse(a.time) || Number(BigInt(b.id) - BigInt(a.id)));
+  // The newest that the stream has told of.
+  setLive(events) {
+    this.#live = events;
+    if (!this.#held) this.#fill();
+  }
+
+  // The newest that the history has, up to the time that is shown.
+  setStored(events) {
+    this.#stored = events;
     if (!this.#held) this.#fill();
   }
 
   #fill() {
     const { scene } = this, { pinned } = scene;
-    this.#listed = this.#events.filter(({ tag }) => pinned === null || tag === pinned).slice(0, MOST_LISTED);
+    const known = scene.tags === scene.liveTags ? [...this.#stored, ...this.#live] : this.#stored;
+    const unique = [...new Map(known.map((event) => [event.id, event])).values()];
+    this.#listed = unique.filter(({ tag }) => pinned === null || tag === pinned).sort(newestFirst).slice(0, MOST_LISTED);
     fillTable($("events"), this.#listed.map(({ time, tag, event, zone }) => [
       [shortTime(Date.parse(time)), "faint"], [scene.name(tag), "name"], [event, event], [zone ?? "", "name"],
     ]));

@@ -11,11 +11,16 @@ import { showLink, showSite, showStatus } from "./status.js";
 import { listen } from "./stream.js";
 import { Tags } from "./tags.js";
 import { $ } from "./text.js";
+import { Timeline } from "./timeline.js";
 import { showZones, watchZones } from "./zones.js";
 
 const scene = new Scene(new Tags(() => performance.now()));
 const floors = new Floors(scene);
-const events = new EventList(scene, ({ tag }) => scene.pin(tag, true));
+const timeline = new Timeline(scene, (stored) => events.setStored(stored));
+const events = new EventList(scene, ({ tag, time }) => {
+  scene.pin(tag, true);
+  if (timeline.stored) timeline.goTo(Date.parse(time) + 1, 0);
+});
 let status = null;
 
 // A table of a thousand rows is filled only while it is open.
@@ -37,11 +42,12 @@ listen({
   site(site) {
     scene.setSite(site);
     showSite(scene);
+    timeline.renew();
   },
   addresses: (addresses) => (scene.addresses = addresses),
   tags: (rows) => scene.liveTags.replace(rows),
   moved: (rows) => scene.liveTags.update(rows),
-  events: (newest) => events.show(newest),
+  events: (newest) => events.setLive(newest),
   status(newest) {
     status = newest;
     renew("troubled", new Set(status.receivers.filter(([, state]) => state !== "ok").map(([name]) => name)));

@@ -26,7 +26,7 @@ export function showLink(live) {
 
 export function showStatus(status) {
   const { alarms, books, receivers } = status, up = receivers.filter(([, state]) => state === "ok").length;
-  const located = status.positions_per_s >= 0.05;
+  const located = up && status.positions_per_s >= 0.05;
   heardAt = Date.now();
   document.title = alarms.length ? `(${alarms.length}) ${title}` : title;
   setText($("tags"), number(status.tags));
@@ -37,7 +37,7 @@ export function showStatus(status) {
   setText($("alarm-heading"), alarms.length ? `Alarms: ${number(alarms.length)}` : "No alarms", alarms.length ? "bad" : "");
   fillTable($("alarms"), alarms.map((message) => [[message]]));
   const undrawn = status.undrawn ? `${number(status.undrawn)} more tags are not drawn.` : "";
-  setText($("warning"), up ? undrawn : "No receiver is working. Tags are shown where they were last heard.");
+  setText($("warning"), up ? undrawn : "No receiver is working.");
 
   const losses = (label, counts) =>
     Object.entries(counts).filter(([, n]) => n).map(([key, n]) => [`${label} ${key}`, n]);

@@ -36,7 +36,7 @@ export const isolated = (name) => `\u2068${name}\u2069`;
 
 export function duration(ms) {
   const s = ms / 1000;
-  return s < 120 ? `${number(s)} s` : s < 7200 ? `${number(s / 60)} min` : `${number(s / 3600)} h`;
+  return s < 120 ? `${s < 3 ? Number(s.toPrecision(2)) : number(s)} s` : s < 7200 ? `${number(s / 60)} min` : `${number(s / 3600)} h`;
 }
 
 // As 2027-01-15T08:00:00, in the browser's time zone.
