@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cirloc_central.clocks.covariance import JointCovariance, process_noise, transition
 from cirloc_central.clocks.doubt import with_doubt
 from cirloc_central.clocks.filter import Beacon
 from cirloc_central.clocks.history import ClockHistory
@@ -173,3 +174,35 @@ def test_receivers_that_join_two_unsettled_ones_keep_their_variances_positive(se
         world.hears[:] = True
         world.send(0.7, 3)
     assert rms(world.errors_m(2.8, 3)[0]) < 0.3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_covariance_is_the_same_as_if_it_were_kept_up_to_date(seed):
+    random, count = np.random.default_rng(seed), 9
+    lazy, plain = JointCovariance(count), np.eye(3 * count)
+    lazy.start(np.arange(count), 1.0)
+    for _ in range(50):
+        seconds, wander = random.uniform(0, 0.05), random.uniform(0, 2, count)
+        ahead = np.kron(transition(seconds), np.eye(count))
+        plain = ahead @ plain @ ahead.T + np.kron(process_noise(seconds), np.diag(wander))
+        lazy.predict(seconds, wander)
+        receiver = random.choice(count, 5, replace=False)
+        cross = lazy.with_offsets(receiver)
+        np.testing.assert_allclose(cross.reshape(5, -1), plain[receiver], atol=1e-9)
+        gain = np.linalg.solve(plain[receiver][:, receiver] + np.eye(5), plain[receiver])
+        plain -= gain.T @ plain[receiver]
+        lazy.correct(gain.reshape(cross.shape), -cross)
+    less_average = np.eye(count)[receiver] - np.isin(range(count), receiver) / 5
+    blocks = plain.reshape(3, count, 3, count)
+    expected = np.einsum("lr,irjs,ls->lij", less_average, blocks, less_average)
+    np.testing.assert_allclose(lazy.against_average(receiver), expected, atol=1e-9)
+
+
+def test_a_site_of_100_receivers_loses_nothing_by_keeping_fewer_snapshots():
+    places, beacons = (
+        grid.reshape(2, -1).T for grid in (np.mgrid[:10, :10], np.mgrid[0.5:10:2, 0.5:10:2])
+    )
+    world = World(np.linalg.norm(beacons[:, None] - places, axis=2) < 2.3)
+    world.send(0, 1.5, 10)
+    near = np.flatnonzero(np.linalg.norm(places - (4.7, 5.2), axis=1) < 2)
+    assert rms(world.errors_m(1, 1.5, near)[0]) < 0.06

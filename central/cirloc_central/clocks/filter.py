@@ -17,16 +17,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cirloc_central.clocks.covariance import (
+    Floats,
+    JointCovariance,
+    Rows,
+    offset_noise,
+    process_noise,
+    transition,
+)
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase, unwrap
 
-Floats = NDArray[np.float64]
-Rows = NDArray[np.intp]
-
-WANDER = np.array([1e-3, 2.0, 1.0])
-"""What a second adds to the variance of a usual crystal's offset, rate and change of rate."""
 WANDER_GAIN, WANDER_LIMITS = 0.04, (0.001, 100.0)
-"""How quickly each receiver's own multiple of that is learned, and how far."""
+"""How quickly each receiver's own multiple of WANDER is learned, and how far."""
 FIRST_VARIANCE = np.array([100.0, 20e-6 * LIGHT_M_PER_S, 0.03e-6 * LIGHT_M_PER_S]) ** 2
 LOST_VARIANCE = (200e-6 * LIGHT_M_PER_S) ** 2
 """A clock that may be so far off is forgotten. That takes over a minute without beacons."""
@@ -41,6 +44,8 @@ DOUBTED_STRIKES, JUMP_STRIKES, RESTART_STRIKES = 4, 6, 12
 SETTLED_BURSTS = 4
 """One more than it takes to fit offset, rate and change of rate, so that the fit is checked."""
 RECENT_S = 5.0
+CENTRING_S = 0.5
+"""A group whose clocks have settled is centred no more often."""
 STEERING_S = 200.0
 """Site time follows the host's clock this slowly, so that separate groups stay within some ms."""
 NO_GROUP = -1
@@ -69,28 +74,6 @@ class Snapshot:
     trusted: NDArray[np.bool_]  # [receiver]
 
 
-def transition(seconds: float) -> Floats:
-    return np.array([[1, seconds, seconds**2 / 2], [0, 1, seconds], [0, 0, 1]])
-
-
-def process_noise(seconds: float) -> Floats:
-    """[3, 3] what WANDER adds to a clock's covariance in that time."""
-    t, (_, walk, bend) = abs(seconds), WANDER
-    offset_rate = walk * t**2 / 2 + bend * t**4 / 8
-    return np.array(
-        [
-            [offset_noise(t), offset_rate, bend * t**3 / 6],
-            [offset_rate, walk * t + bend * t**3 / 3, bend * t**2 / 2],
-            [bend * t**3 / 6, bend * t**2 / 2, bend * t],
-        ]
-    )
-
-
-def offset_noise(seconds: Floats | float) -> Floats:
-    t = np.abs(seconds)
-    return np.asarray(WANDER[0] * t + WANDER[1] * t**3 / 3 + WANDER[2] * t**5 / 20)
-
-
 class ClockFilter:
     """Give it the beacons' bursts in the order of time."""
 
@@ -101,7 +84,8 @@ class ClockFilter:
         self._base, self._tick_m = base, LIGHT_M_PER_S / base.rate_hz
         self._host_s, self._site_time = 0.0, 0
         self._counter, self._state = np.zeros(count, np.int64), np.zeros((count, 3))
-        self._joint = np.zeros((3, count, 3, count))  # the covariance of all states
+        self._joint = JointCovariance(count)
+        self._centred_s = np.zeros(count)
         self._local = np.zeros((count, 3, 3))
         self._group, self._groups = np.full(count, NO_GROUP), 0
         self._bursts, self._strikes = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -117,6 +101,7 @@ class ClockFilter:
         ticks = unwrap(beacon.counter - self._counter[receiver], 0, self._base.bits)
         late_m = ticks * self._tick_m - self._state[receiver, 0]
         late_m -= self.paths.delay_m[beacon.tag, receiver]
+        unsettled = (self._bursts[receiver] < SETTLED_BURSTS).any()
         if fits.sum() > 1:
             self._correct(beacon, receiver[fits], late_m[fits] - late_m[fits][0])
         self._forget(self._strikes >= RESTART_STRIKES)
@@ -125,7 +110,11 @@ class ClockFilter:
         if new.any() and (fits.any() or new.all()):
             sent_m = float(np.median(late_m[fits])) if fits.any() else 0.0
             self._admit(beacon, new, group, sent_m)
-        self._centre(group, elapsed / self._base.rate_hz)
+        member = self._group == group
+        if member.any() and (
+            unsettled or self._centred_s[member].max() < self._host_s - CENTRING_S
+        ):
+            self._centre(member)
         return Snapshot(
             self._host_s,
             self._site_time,
@@ -182,46 +171,40 @@ class ClockFilter:
         if not among.any():
             return 0.0, among
         middle_s = float(np.sort(elapsed_s[among])[among.sum() // 2])
-        ahead = transition(middle_s)[0]
-        variance = np.einsum("i,irjr,j->r", ahead, self._joint, ahead)[receiver]
+        variance = self._joint.most_variance(middle_s)[receiver]
         variance += offset_noise(middle_s) * self._wander[receiver]
         allowed_m = JUMP_M + REJECTED_SIGMAS * np.sqrt(variance + variance[among].max())
         return middle_s, among & (np.abs(elapsed_s - middle_s) * LIGHT_M_PER_S < allowed_m)
 
     def _predict(self, elapsed: int) -> None:
-        seconds, each = elapsed / self._base.rate_hz, np.arange(len(self._state))
-        ahead, known = transition(seconds), self._group != NO_GROUP
-        noise = process_noise(seconds) * (self._wander * known)[:, None, None]
+        seconds = elapsed / self._base.rate_hz
+        ahead, wander = transition(seconds), self._wander * (self._group != NO_GROUP)
         self._state = self._state @ ahead.T
         whole = np.rint(self._state[:, 0] / self._tick_m)
         self._state[:, 0] -= whole * self._tick_m
         step = elapsed & self._base.mask
         self._counter = (self._counter + step + whole.astype(np.int64)) & self._base.mask
         self._site_time = (self._site_time + step) & self._base.mask
-        rows = (ahead @ self._joint.reshape(3, -1)).reshape(-1, 3, len(each))
-        self._joint = (ahead @ rows).reshape(self._joint.shape)
-        self._joint[:, each, :, each] += noise
-        self._local = ahead @ self._local @ ahead.T + noise
-        self._forget(self._joint[0, each, 0, each] > LOST_VARIANCE)
+        self._joint.predict(seconds, wander)
+        self._local = ahead @ self._local @ ahead.T + process_noise(seconds) * wander[:, None, None]
+        self._forget(self._joint.most_variance(0.0) > LOST_VARIANCE)
 
     def _correct(self, beacon: Beacon, receiver: Rows, late_m: Floats) -> None:
         known = self._group[receiver] != NO_GROUP
         if known.sum() < 2:
             return
-        receiver, late_m, count = receiver[known], late_m[known], len(self._state)
-        joint = self._joint.reshape(3 * count, 3 * count)
-        cross, noise = joint[:, receiver], self.paths.variance[beacon.tag, receiver]
-        spread = cross[receiver] + np.diag(noise)
+        receiver, late_m = receiver[known], late_m[known]
+        cross = self._joint.with_offsets(receiver)
+        spread = cross[:, 0, receiver] + np.diag(self.paths.variance[beacon.tag, receiver])
         weight = np.linalg.inv(spread)
         pull = weight.sum(axis=1)
         weight -= np.outer(pull, pull / pull.sum())  # the time of sending is unknown
         surprise_m, variance, counted = _discount_outliers(weight, spread, late_m)
 
-        gain = cross @ weight
-        self._state += (gain @ late_m).reshape(3, count).T
+        gain = np.tensordot(weight.T, cross, 1)
+        self._state += gain.T @ late_m
         # Joseph's form. The shorter one turns rounding in the gain into negative variances.
-        joint += (gain @ spread - 2 * cross) @ gain.T
-        self._joint = ((joint + joint.T) / 2).reshape(self._joint.shape)
+        self._joint.correct(gain, np.tensordot(spread.T, gain, 1) - 2 * cross)
 
         settled = self._bursts[receiver] >= SETTLED_BURSTS
         self.paths.learn(beacon.tag, receiver[settled], surprise_m[settled], variance[settled])
@@ -237,12 +220,9 @@ class ClockFilter:
 
     def _compare(self, receiver: Rows) -> None:
         """Note the covariance of these clocks against the average of those that have settled."""
-        settled = self._bursts[receiver] >= SETTLED_BURSTS
-        if (count := settled.sum()) > 1:
-            among = self._joint[:, receiver[settled]][..., receiver[settled]]
-            among -= among.mean(axis=1, keepdims=True)
-            among -= among.mean(axis=3, keepdims=True)
-            self._local[receiver[settled]] = np.einsum("irjr->rij", among) * count / (count - 1)
+        settled = receiver[self._bursts[receiver] >= SETTLED_BURSTS]
+        if (count := len(settled)) > 1:
+            self._local[settled] = self._joint.against_average(settled) * count / (count - 1)
 
     def _admit(self, beacon: Beacon, new: NDArray[np.bool_], group: int, sent_m: float) -> None:
         """Start the clocks of the `new` links from this burst."""
@@ -253,31 +233,29 @@ class ClockFilter:
             self._steering[receiver] = self._steering[members][0]
             self._state[receiver, 1] = np.median(self._state[members, 1])
         self._state[receiver, 0] = -sent_m - self.paths.delay_m[beacon.tag, receiver]
-        self._joint[:, receiver, :, receiver] = self._local[receiver] = np.diag(FIRST_VARIANCE)
+        self._joint.start(receiver, FIRST_VARIANCE)
+        self._local[receiver] = np.diag(FIRST_VARIANCE)
 
     def _forget(self, which: NDArray[np.bool_] | Rows) -> None:
         if len(receiver := np.arange(len(self._group))[which]):
             self._group[receiver] = NO_GROUP
-            self._joint[:, receiver] = self._joint[..., receiver] = self._local[receiver] = 0
-            self._state[receiver] = self._steering[receiver] = 0
+            self._joint.start(receiver, 0.0)
+            self._state[receiver] = self._steering[receiver] = self._local[receiver] = 0
             self._bursts[receiver] = self._strikes[receiver] = 0
 
-    def _centre(self, group: int, elapsed_s: float) -> None:
-        """Make the group's site time the average of its known clocks, and steer it."""
-        if not (member := self._group == group).any():
-            return
+    def _centre(self, member: NDArray[np.bool_]) -> None:
+        """Make a group's site time the average of its known clocks, and steer it."""
         recent = self.heard_s > self._host_s - RECENT_S
         share = member * (1e-6 + recent * np.minimum(self._bursts, 2 * SETTLED_BURSTS) ** 4)
-        share /= share.sum()
-        self._joint -= (self._joint @ share)[..., None] * member
-        self._joint -= np.einsum("irjs,r->ijs", self._joint, share)[:, None] * member[:, None, None]
+        self._joint.centre(member, share / share.sum())
 
-        base = self._base
+        base, elapsed_s = self._base, abs(self._host_s - self._centred_s[member].max())
         ahead_s = unwrap(self._site_time - base.ticks(self._host_s), 0, base.bits) / base.rate_hz
         wanted = np.clip(ahead_s, -HOST_ERROR_S, HOST_ERROR_S) * LIGHT_M_PER_S / STEERING_S
-        change = (wanted - self._steering) * member * min(1.0, 4 * abs(elapsed_s) / STEERING_S)
+        change = (wanted - self._steering) * member * min(1.0, 4 * elapsed_s / STEERING_S)
         self._steering += change
         self._state[:, 1] += change
+        self._centred_s[member] = self._host_s
 
 
 def _discount_outliers(

@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.clocks.filter import (
-    HOST_ERROR_S,
-    NO_GROUP,
-    Beacon,
-    ClockFilter,
-    Floats,
-    Snapshot,
-    offset_noise,
-)
+from cirloc_central.clocks.covariance import Floats, Rows, offset_noise
+from cirloc_central.clocks.filter import HOST_ERROR_S, NO_GROUP, Beacon, ClockFilter, Snapshot
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.columns import Columns
 from cirloc_shared.timebase import GATE_S, LIGHT_M_PER_S, TimeBase, unwrap
@@ -23,8 +16,8 @@ MOST_DOUBT_M = 3.0
 """A clock that may be off by more, 10 ns, is not known."""
 WORSE_THAN_OTHERS, HARMLESS_DOUBT_M = 3.0, 0.15
 """Nor is one used that is so many times as doubtful as most in its burst, unless that is little."""
-
-
+STATES_A_SECOND = 12_800
+"""No more are kept. With 256 receivers, a snapshot replaces one of the same 20 ms."""
 KEEP_S = 70.0
 """A server remembers the clocks for longer than any agent keeps a backlog."""
 UNSETTLED_S = 4.0
@@ -53,6 +46,8 @@ class ClockHistory:
     def add(self, beacon: Beacon) -> None:
         if self.latest:
             beacon = beacon._replace(host_s=max(beacon.host_s, self.latest.host_s))
+            rate_hz = STATES_A_SECOND / len(self.latest.counter)
+            self._count -= int(beacon.host_s * rate_hz) == int(self.latest.host_s * rate_hz)
         self.latest = self.filter.add(beacon)
         values = {each.name: getattr(self.latest, each.name) for each in fields(Snapshot)}
         values["covariance"] = values["covariance"].astype(np.float32)
@@ -118,10 +113,10 @@ class ClockHistory:
             return self._by_snapshot(index, host_s, receiver, counter)
         return None
 
-    def is_known_since(self, receiver: int, host_s: float) -> bool:
-        """Whether a later beacon has confirmed the receiver's clock."""
+    def is_known_since(self, receiver: int | Rows, host_s: float) -> bool:
+        """Whether later beacons have confirmed the clock of that receiver, or of all of these."""
         trusted = self.latest is not None and self.latest.trusted[receiver]
-        return bool(trusted and self.filter.heard_s[receiver] > host_s)
+        return bool(np.all(trusted & (self.filter.heard_s[receiver] > host_s)))
 
     def doubt_m(self, after_s: float) -> Floats:
         """[receiver] each clock's standard error so long after the latest beacon, or NaN."""

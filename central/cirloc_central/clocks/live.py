@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.clocks.filter import Beacon, Floats
+from cirloc_central.clocks.covariance import Floats
+from cirloc_central.clocks.filter import Beacon
 from cirloc_central.clocks.history import KEEP_S, MOST_DOUBT_M, ClockHistory, Timed
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.bundle import Manifest
@@ -21,6 +22,8 @@ RUN_UP_S = 5.0
 """A filter that starts in the past runs through so many seconds of beacons before it is used."""
 SETTLING_S = 2.0
 """For so long after the last late beacon, the live filter may still know less than a new one."""
+GOOD_DOUBT_M = 0.07
+"""A second filter is not worth its cost for clocks that are known so well."""
 ENOUGH_LINKS = 4  # for any head
 LEAST_BEACON_HZ, COUNTED_S = 2.0, 10.0
 """A receiver hears too few beacons if it has heard less than the first over about the second."""
@@ -74,8 +77,9 @@ class LiveClocks:
             self._add(Beacon(tag, float(host_s[row]), receiver, own[row, heard[row]]))
         timed = self._live(host_s, joined.receiver, own, heard)
         late = ~reference & (host_s < self._last_late_s + SETTLING_S)
+        known, links = timed.known.sum(axis=1), joined.links()
+        late &= (known < links) | (timed.doubt_m.max(axis=1) > GOOD_DOUBT_M)
         if first_try:  # live bursts wait for the second filter only if they must
-            known, links = timed.known.sum(axis=1), joined.links()
             late &= (2 * known <= links) | (known < np.minimum(links, ENOUGH_LINKS))
         if late.any():
             history = self._gone_through(host_s[late].min(), host_s[late].max())

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.clocks.filter import HOST_ERROR_S, Floats, Rows
+from cirloc_central.clocks.covariance import Floats, Rows
+from cirloc_central.clocks.filter import HOST_ERROR_S
 from cirloc_central.clocks.history import KEEP_S
 from cirloc_shared.columns import Columns, Records
 from cirloc_shared.site import Site

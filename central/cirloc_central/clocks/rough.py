@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cirloc_central.clocks.filter import Beacon, Floats, Rows
+from cirloc_central.clocks.covariance import Floats, Rows
+from cirloc_central.clocks.filter import Beacon
 from cirloc_central.clocks.history import KEEP_S, ClockHistory
 from cirloc_central.clocks.paths import BeaconPaths
 from cirloc_shared.columns import Columns
@@ -24,6 +25,8 @@ PATIENCE_S = 1.0
 """A burst waits no longer for a receiver that is behind the others."""
 CONFIRMED_S = 0.7
 """A clock that no beacon has confirmed for so long may have restarted."""
+FRESH_S = 0.3
+"""The join needs no beacon whose receivers have all had a good one within this time."""
 MOST_WAITING = 10_000
 """Parts. Beacons never come near it, unless the hosts' clocks stand still."""
 
@@ -100,7 +103,8 @@ class RoughClocks:
             for own in (links[rows] for rows in whole if len(rows) > 1)
         ]
         for beacon in sorted(beacons, key=lambda beacon: beacon.host_s):
-            self.history.add(beacon)
+            if not self.history.is_known_since(beacon.receiver, beacon.host_s - FRESH_S):
+                self.history.add(beacon)
         if latest := self.history.latest:
             ahead = unwrap(self._base.ticks(latest.host_s) - latest.site_time, 0, self._base.bits)
             self._host_ahead_s = ahead / self._base.rate_hz
