@@ -5,6 +5,7 @@ An address is kept as users see it: "0x1A2B" if it is short, or "04:02:C1:86:CF:
 
 import re
 import zlib
+from collections.abc import Mapping
 
 from cirloc_shared.errors import CirlocError
 
@@ -39,6 +40,11 @@ def tag_id(address: str) -> int:
         return int.from_bytes(octets)
     crc = zlib.crc32(octets)
     return crc if crc >= SHORT_IDS else crc + SHORT_IDS
+
+
+def address_of(tag: int, listed: Mapping[int, str]) -> str | None:
+    """`listed` are a site's, by id. Where a site has any, a small id is a short address."""
+    return listed.get(tag, from_bytes(tag.to_bytes(2)) if listed and tag < SHORT_IDS else None)
 
 
 def _to_bytes(text: str) -> bytes:

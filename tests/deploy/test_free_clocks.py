@@ -19,7 +19,7 @@ from cirloc_shared.columns import Windows
 from cirloc_shared.datagram import Codec
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
-from cirloc_shared.site import Radio, ReferenceTag
+from cirloc_shared.site import Radio, ReferenceTag, Tag
 from cirloc_training.evaluation.evaluate import evaluate
 from cirloc_training.evaluation.metrics import score
 from cirloc_training.free_clocks import open_recording
@@ -110,6 +110,15 @@ def all_bursts(path):
 def positions(bundle, path, folder):
     locate(Bundle.read(bundle), path, folder / "positions.csv", force=True)
     return pd.read_csv(folder / "positions.csv", index_col="burst")
+
+
+def test_locate_gives_addresses_where_the_site_lists_some(free, tmp_path):
+    bundle = Bundle.read(free.bundle)
+    site = replace(bundle.manifest.site, tags=(Tag(1, "trolley", address="0x0001"),))
+    locate(
+        Bundle(replace(bundle.manifest, site=site), bundle.files), free.walks, tmp_path / "a.csv"
+    )
+    assert set(pd.read_csv(tmp_path / "a.csv").address) == {"0x0001", "0x0002", "0x0003"}
 
 
 def test_an_import_keeps_every_beacon(free, tmp_path):

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from cirloc_deploy.cli import main
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Measurements, Recording
-from cirloc_shared.site import Radio, Receiver
+from cirloc_shared.site import Radio, Receiver, Tag
+from cirloc_shared.tag_addresses import tag_id
 from cirloc_training.calibration import calibrate, ranges_m
 from cirloc_training.ranges import Ranges
 from cirloc_training.simulator import Scene, Simulator
@@ -123,6 +124,12 @@ def test_a_contradicting_track_is_refused(survey, tmp_path, change, tag, message
     with pytest.raises(CirlocError, match=message):
         merge(SITE, survey.paths, tmp_path / "out.h5", tag, labelling, tmp_path / "plot.svg")
     assert not any(tmp_path.iterdir())
+
+
+def test_tags_are_named_by_their_addresses_where_the_site_lists_some(survey, tmp_path):
+    listed = Tag(tag_id(address := "04:02:C1:86:CF:B2:04:92"), "trolley", address=address)
+    with pytest.raises(CirlocError, match=f"tag {address}; their tags are: 0x0001, 0x0002"):
+        merge(replace(SITE, tags=(listed,)), survey.paths, tmp_path / "out.h5", listed.id)
 
 
 def test_without_receiver_positions(survey, tmp_path):

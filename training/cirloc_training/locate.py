@@ -1,7 +1,7 @@
 """A bundle over a recording, through the code that the agents and the server run."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
@@ -20,6 +20,7 @@ from cirloc_shared.columns import REFUSALS, Bursts, Columns, Fixes, Tracks, Wind
 from cirloc_shared.measurements import Measurements, Synchronised
 from cirloc_shared.recording import Labels, Recording
 from cirloc_shared.tables import write_table
+from cirloc_shared.tag_addresses import address_of
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.reordering import reordered
 from cirloc_training.splits import Rows, held_out
@@ -121,7 +122,7 @@ def locate(
         for part in _tracked(chain, recording, held_out(recording, holdout), out.parent):
             counts = np.bincount(part.fused.fixes.refusal).tolist()
             reasons.update(dict(zip(REFUSALS, counts, strict=False)))
-            yield _csv_columns(part, recording.labels)
+            yield _csv_columns(part, recording.labels, chain.manifest.site.tag_addresses)
 
     with open_recording(source, chain.manifest) as recording:
         write_table(out, table(recording), force)
@@ -151,10 +152,10 @@ def _tracked(chain: Chain, recording: Recording, rows: Rows, scratch: Path) -> I
     return reordered(map(add_tracks, in_time_order), by_time, scratch)
 
 
-def _csv_columns(part: _Tracked, labels: Labels) -> dict[str, Any]:
+def _csv_columns(part: _Tracked, labels: Labels, addresses: Mapping[int, str]) -> dict[str, Any]:
     rows, fixes, tracks = part.fused.row, part.fused.fixes, part.tracks
     z_is = np.select([~fixes.located, fixes.z_radius_m == 0], [0, 1], 2)
-    return {
+    columns = {
         "burst": rows,
         **dict(zip("xyz", fixes.position.T, strict=True)),
         "radius_m": fixes.radius_m,
@@ -167,3 +168,8 @@ def _csv_columns(part: _Tracked, labels: Labels) -> dict[str, Any]:
         **dict(zip(("tracked_x", "tracked_y", "tracked_z"), tracks.position.T, strict=True)),
         "tracked_radius_m": tracks.radius_m,
     }
+    if addresses:
+        tags, which = np.unique(labels.tag[rows], return_inverse=True)
+        known = pa.array([address_of(tag, addresses) or "" for tag in tags.tolist()])
+        columns["address"] = known.take(which)
+    return columns

@@ -22,6 +22,7 @@ from cirloc_shared.recording import (
     write_recording,
 )
 from cirloc_shared.site import Site
+from cirloc_shared.tag_addresses import address_of
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.survey.captures import ALL_TIME, Captured, Captures
 from cirloc_training.survey.coverage import cells, coverage_svg
@@ -158,8 +159,9 @@ class _Sorter:
     def _nothing(self) -> str:
         tags = self._captures.tags
         if self._tag is not None and not tags[self._tag]:
-            seen = ", ".join(str(tag) for tag, _ in tags.most_common(20)) or "none"
-            return f"the captures hold no window of tag {self._tag}; their tags are: {seen}"
+            seen = ", ".join(self._label(tag) for tag, _ in tags.most_common(20)) or "none"
+            wanted = self._label(self._tag)
+            return f"the captures hold no window of tag {wanted}; their tags are: {seen}"
         if self.untimed:
             return "the radio's clock does not keep step with UTC; check the site's tick_rate_hz"
         if self._spool:
@@ -168,6 +170,9 @@ class _Sorter:
                 "set their hosts' clocks?"
             )
         return "no burst is in 3 receivers' captures: were they made together, on a common clock?"
+
+    def _label(self, tag: int) -> str:
+        return address_of(tag, self._captures.site.tag_addresses) or str(tag)
 
     def _draw(self, part: Captured) -> None:
         """Each burst gets a random key, and those with the lowest keys stay."""
@@ -192,7 +197,7 @@ class _Sorter:
     def reference(self) -> Iterator[Reference]:
         """Read it after `chunks`."""
         for tag in self._places.keys() - self._sample.keys():
-            log.warning("the captures hold no burst of reference tag %d", tag)
+            log.warning("the captures hold no burst of reference tag %s", self._label(tag))
         if self._spool is None:
             for tag, (_, windows) in self._sample.items():
                 self.reference_bursts += len(windows)
