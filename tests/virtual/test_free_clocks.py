@@ -13,7 +13,7 @@ from tests.virtual.site import simulate
 FREE = Plan(radio=replace(DW1000, clocks="free"), period=0.05, blink=0.1, seconds=6)
 
 
-@pytest.mark.parametrize("seed", [*range(14), 115, 144, 240])
+@pytest.mark.parametrize("seed", [*range(12), 115, 144, 240, 256, 258])
 def test_random_faults(seed):
     simulate(draw_free(seed))
 

@@ -84,7 +84,7 @@ class FreeIntake:
     def step(self, now_ns: int) -> None:
         if now_ns >= self._stepped_ns + STEP_NS:
             self._stepped_ns = now_ns
-            self._clocks.advance()
+            self._clocks.advance(now_ns * 1e-9)
             for sender in self._waiting:
                 self._pass_on(sender, now_ns)
 

@@ -24,7 +24,6 @@ SETTLING_S = 2.0
 """For so long after the last late beacon, the live filter may still know less than a new one."""
 GOOD_DOUBT_M = 0.07
 """A second filter is not worth its cost for clocks that are known so well."""
-ENOUGH_LINKS = 4  # for any head
 LEAST_BEACON_HZ, COUNTED_S = 2.0, 10.0
 """A receiver hears too few beacons if it has heard less than the first over about the second."""
 
@@ -80,7 +79,7 @@ class LiveClocks:
         known, links = timed.known.sum(axis=1), joined.links()
         late &= (known < links) | (timed.doubt_m.max(axis=1) > GOOD_DOUBT_M)
         if first_try:  # live bursts wait for the second filter only if they must
-            late &= (2 * known <= links) | (known < np.minimum(links, ENOUGH_LINKS))
+            late &= 2 * known <= links
         if late.any():
             history = self._gone_through(host_s[late].min(), host_s[late].max())
             again = history(host_s[late], joined.receiver[late], own[late], heard[late])

@@ -23,6 +23,8 @@ APART_S = 0.04
 """Records of one beacon that lie further apart by the hosts' clocks are of different bursts."""
 PATIENCE_S = 1.0
 """A burst waits no longer for a receiver that is behind the others."""
+GRACE_S = 0.3
+"""But it waits so long to see, since a server that was held up reads one stream after another."""
 CONFIRMED_S = 0.7
 """A clock that no beacon has confirmed for so long may have restarted."""
 FRESH_S = 0.3
@@ -49,6 +51,8 @@ class RoughClocks:
         self._tags = np.array([tag.id for tag in site.reference_tags], np.uint32)
         self._reached_s = np.full(len(site.receivers), -np.inf)
         self._waiting: list[_Links] = []
+        self._awaited = np.zeros(len(site.receivers), bool)
+        self._behind_s = np.inf  # since when some of those have been too far behind
         self._done_s = -np.inf
         self._host_ahead_s = 0.0  # of site time
 
@@ -74,14 +78,11 @@ class RoughClocks:
             links = _Links(which, time_s + after_s, host_s + after_s, own, t_cir[rows])
             self._waiting.append(links[(links.time_s > self._done_s) & (after_s < PATIENCE_S)])
 
-    def advance(self) -> None:
-        """Follow the clocks through the bursts that are whole."""
+    def advance(self, now_s: float | None = None) -> None:
+        """Follow the clocks through the bursts that are whole. A server says what time it is."""
         if not self._waiting:
             return
-        second_s = np.sort(self._reached_s)[-2:][0]  # one receiver alone makes no burst
-        reached_s = self._reached_s[self._reached_s >= second_s - 2 * PATIENCE_S]
-        until_s = reached_s[reached_s >= np.median(reached_s) - PATIENCE_S].min()
-        until_s = min(until_s, second_s) - APART_S
+        until_s = self._whole_until_s(now_s)
         if all(part.time_s.min(initial=np.inf) > until_s for part in self._waiting):
             return
         links = _Links.concatenate(self._waiting)
@@ -108,6 +109,19 @@ class RoughClocks:
         if latest := self.history.latest:
             ahead = unwrap(self._base.ticks(latest.host_s) - latest.site_time, 0, self._base.bits)
             self._host_ahead_s = ahead / self._base.rate_hz
+
+    def _whole_until_s(self, now_s: float | None) -> float:
+        reached_s = self._reached_s
+        second_s = np.sort(reached_s)[-2:][0]  # one receiver alone makes no burst
+        awaited = reached_s >= second_s - 2 * PATIENCE_S
+        awaited &= reached_s >= np.median(reached_s[awaited]) - PATIENCE_S
+        if now_s is not None and (self._awaited & ~awaited).any():
+            self._behind_s = min(self._behind_s, now_s)
+            awaited |= self._awaited & (now_s < self._behind_s + GRACE_S)
+        else:
+            self._behind_s = np.inf
+        self._awaited = awaited
+        return float(min(reached_s[awaited].min(), second_s)) - APART_S
 
 
 def _bursts(links: _Links, run: Rows) -> Iterator[Rows]:

@@ -59,7 +59,9 @@ class Round:
         self._defer(bursts, ~timely | self.memory.deferred(bursts))
         rows = self._newest_within_budget(bursts)
         working = np.count_nonzero(marks < FAR) / len(marks)
-        if fused := self._fuse(bursts, rows, timely, self._before(bursts, self.complete), working):
+        # Free clocks may be better known at a later try, which waits for late beacons.
+        final = self._before(bursts, self.complete) & (not self.timeline.base.free_clocks)
+        if fused := self._fuse(bursts, rows, timely, final, working):
             waited_ns = self.progress.listened_ns - bursts.arrival_ns[rows[::8]]
             self.counts.latencies_ns.append(waited_ns + (clock() - self.now_ns))
         self._defer(bursts, bursts.undecided)
