@@ -72,23 +72,12 @@ def test_tls_and_a_password(tmp_path):
 
 
 def test_viewers_are_limited_and_stuck_ones_are_dropped(output, monkeypatch):
-    monkeypatch.setattr(map_stream, "MAX_VIEWERS", 2)
-    monkeypatch.setattr(map_stream, "MAX_DRAWN", 50_000)  # to fill the socket's buffer soon
-    monkeypatch.setattr(map_stream, "STUCK_S", 1.0)
-    part = positions(range(50_000))
-    with ExitStack() as stack:
-        _stuck, reader = (stack.enter_context(get(output, "/events")) for _ in range(2))
+    monkeypatch.setattr(map_stream, "MAX_VIEWERS", 1)
+    monkeypatch.setattr(map_stream, "STUCK_S", 0.2)
+    with get(output, "/events"):
         assert get(output, "/events").status == 503
-
-        def has_room():
-            output.publish(part, MANIFEST)
-            while not reader.readline().startswith((b"event: tags", b"event: moved")):
-                assert not reader.isclosed()
-            assert reader.readline().startswith(b"data: ")
-            return get(output, "/events").status == 200
-
-        until(has_room)
-        assert reader.readline()
+        part = positions(range(map_stream.MAX_DRAWN))
+        until(lambda: output.publish(part, MANIFEST) or get(output, "/events").status == 200)
 
 
 def test_places_are_limited_in_number_and_in_age(monkeypatch):

@@ -97,7 +97,7 @@ def floor_chart(
         axes.margins(0.06, 0.12)
         axes.autoscale()
         axes.set_aspect("equal", "datalim")
-        axes.set_box_aspect(np.clip(axes.dataLim.height / axes.dataLim.width, 0.3, 1))
+        axes.set_box_aspect(np.clip(axes.viewLim.height / axes.viewLim.width, 0.3, 1))
         axes.set(xlabel="x, m", ylabel="y, m", title=_printable(title))
         patches = [Patch(color=colour, label=label) for label, colour in key.items()]
         return svg(axes, patches, columns=int(width_in / 1.6))

@@ -27,6 +27,8 @@ STATIC = Path(__file__).parent.parent / "static"
 MAX_CONNECTIONS = 256
 MIN_PASSWORD = 12
 PERIOD_S = 0.1
+SEND_BUFFER_BYTES = 128 << 10
+"""On a slow link, the usual megabytes would show tags many seconds late."""
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
@@ -76,6 +78,7 @@ class LiveMap:
         try:
             family, numeric = address.resolve()
             listener = socket.create_server(numeric, family=family)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
         except OSError as error:
             raise CirlocError(f"cannot serve the map at {address}: {error}") from error
         self.address = Address(address.host, listener.getsockname()[1])

@@ -64,10 +64,10 @@ class MapStream:
         self._erased.append(tag)
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        """A slow viewer may miss frames of tags, but no change of the site or of the events."""
+        """A slow viewer misses small frames first, and never a change of the site or the events."""
         if len(self._viewers) >= MAX_VIEWERS:
             raise web.HTTPServiceUnavailable(text=f"The map has its {MAX_VIEWERS} viewers.\n")
-        frames: asyncio.Queue[bytes] = asyncio.Queue(2)
+        frames: asyncio.Queue[bytes] = asyncio.Queue(1)
         self._viewers.add(frames)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -105,9 +105,10 @@ class MapStream:
             self._tidy(erased, now_s)
         if self._viewers and (frame := self._frame(whole, now_s)):
             for frames in self._viewers:
-                if frames.full():
+                if whole and frames.full():
                     frames.get_nowait()
-                frames.put_nowait(frame)
+                if not frames.full():
+                    frames.put_nowait(frame)
 
     def _tidy(self, erased: list[int], now_s: float) -> None:
         """Drop the places and events that are too old, too many or erased."""

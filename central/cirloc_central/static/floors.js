@@ -37,7 +37,8 @@ export class Floors {
 // As an image, an SVG runs no script and loads nothing.
 function planImage({ name, plan }) {
   const image = element("img");
-  image.alt = `The plan of ${name} cannot be shown.`;
+  image.alt = `The plan of ${name} cannot be shown: its file is damaged, or is an SVG without xmlns.`;
+  image.onerror = () => image.classList.add("broken");
   image.onload = () => image.classList.toggle("paper", isLight(image));
   image.src = url(plan) + (plan.endsWith(".svg") ? "#svgView(preserveAspectRatio(none))" : "");
   return image;

@@ -2,7 +2,11 @@
 import { $, fillTable, number, onRowClick } from "./text.js";
 
 const LONG_NAME = 8; // characters; if any is longer, each name gets a line of its own
+const PAUSE_MS = 3; // for each row, between updates: a thousand take a tenth of a second to lay out
 const UNHEARD = ["offline", "silent"];
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact" });
+
+let shownAt = -Infinity;
 
 const cell = (value, digits, odd) => [number(value, digits), odd ? "warn" : ""];
 
@@ -11,7 +15,7 @@ function cells([name, state, rate, heard, level, clipped, lost, residual, ...tim
     cell(heard, 0, heard < 50),
     cell(level, 1),
     cell(clipped, 1, clipped > 1),
-    cell(lost, 0, lost > 0),
+    lost >= 10000 ? [COMPACT.format(lost), "warn"] : cell(lost, 0, lost > 0),
     cell(residual, 2, Math.abs(residual) > 0.5),
     ...timing.map((value, i) => cell(value, i + 1, i === 1 && value > 1)),
   ];
@@ -29,6 +33,8 @@ export function watchReceivers(scene) {
 }
 
 export function showReceivers({ receivers, free_clocks }) {
+  if (performance.now() - shownAt < PAUSE_MS * receivers.length) return;
+  shownAt = performance.now();
   $("drift").hidden = free_clocks;
   $("ppm").hidden = $("sync").hidden = !free_clocks;
   $("receivers").parentNode.classList.toggle("long", receivers.some(([name]) => name.length > LONG_NAME));
