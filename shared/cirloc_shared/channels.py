@@ -13,6 +13,7 @@ from cirloc_shared.errors import CirlocError
 MAX_MESSAGE_BYTES = 64 << 20
 """Room for a whole bundle. Batches have their own, far smaller cap."""
 RECONNECT_S = 0.1
+MOST_FILES = 10_000
 TLS_FILES = ("ca.pem", "cert.pem", "key.pem")
 
 _BOTH = [
@@ -97,9 +98,18 @@ def open_channel(
     return api.insecure_channel(target, options)
 
 
+def allow_many_connections() -> None:
+    """A shell lets a process have 1,024 files, which is too few for a large site's streams."""
+    import resource  # not on Windows, where only the client runs
+
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, min(most, MOST_FILES)), most))
+
+
 def open_server(address: Address, security: Security) -> tuple[grpc.aio.Server, Address]:
     """An asyncio server, whose streams need no thread each, and the address that it got."""
     pems = security.pems(address)
+    allow_many_connections()
     server = grpc.aio.server(options=_BOTH + _LIVE + _SERVER)
     # Given a name, gRPC would be content with any one of its addresses that is free.
     target = str(Address(*address.resolve()[1]))

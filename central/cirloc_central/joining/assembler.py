@@ -141,7 +141,8 @@ class Assembler:
         return [
             sender
             for sender, receipts in self._receipts.items()
-            if receipts.release_backlog(self._swept_until.get(sender.shard, -FAR))
+            if receipts.backlog_marks
+            and receipts.release_backlog(self._swept_until.get(sender.shard, -FAR))
         ]
 
     def settle(self, stored: Stored | None) -> list[Sender]:
@@ -169,7 +170,7 @@ class Assembler:
     @property
     def catching_up(self) -> bool:
         """Whether an agent waits for leave to send more of its backlog."""
-        return any(receipts.catching_up for receipts in self._receipts.values())
+        return any(receipts.backlog_marks for receipts in self._receipts.values())
 
     def is_behind(self, now_ns: int) -> bool:
         """Whether late positions are on their way from agents that are connected."""

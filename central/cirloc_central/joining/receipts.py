@@ -36,24 +36,20 @@ class Receipts:
         self.ack = pb.Ack()
         self._open = deque[_Receipt](), deque[_Receipt]()  # live, backlog
         self._closed = deque[_Closed](), deque[_Closed]()
-        self._backlog_marks = list[tuple[int, int]]()  # sequence, through mark
-
-    @property
-    def catching_up(self) -> bool:
-        return bool(self._backlog_marks)
+        self.backlog_marks = list[tuple[int, int]]()  # sequence and through mark, while it waits
 
     def add(self, sequence: int, batch: int, first_ns: int, backlog_mark: int | None) -> None:
         """`backlog_mark` is None for a live batch."""
         self._open[backlog_mark is not None].append(_Receipt(sequence, batch, first_ns))
         if backlog_mark is not None:
-            self._backlog_marks.append((sequence, backlog_mark))
+            self.backlog_marks.append((sequence, backlog_mark))
 
     def release_backlog(self, swept_until: int) -> bool:
         """Let the agent send more once the join has caught up with it, and say whether it may."""
-        reached = [sequence for sequence, mark in self._backlog_marks if mark <= swept_until]
+        reached = [sequence for sequence, mark in self.backlog_marks if mark <= swept_until]
         if reached:
             self.ack.backlog_joined = reached[-1]
-            self._backlog_marks = [each for each in self._backlog_marks if each[0] > reached[-1]]
+            self.backlog_marks = [each for each in self.backlog_marks if each[0] > reached[-1]]
         return bool(reached)
 
     def settle(self, is_open: Callable[[int], bool], published: int, stored: Stored) -> bool:

@@ -58,6 +58,7 @@ class Load:
 
     def measure(self, server: Process, seconds: float) -> CentralFigures:
         traffic, total = self._traffic, round(seconds * self._rate_hz)
+        channels.allow_many_connections()
         gc.freeze()  # a full collection here would look like a stall of the agents
         cpu_s, rss_mb = uvloop.run(self._run(server, total * traffic.spacing))
         if not self._received:
