@@ -1,12 +1,14 @@
 """What docs/fleet.md tells an operator to do."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 
 from cirloc_central.client import Client
@@ -90,6 +92,18 @@ def test_pip_makes_wheels_of_the_tested_versions_which_install_with_no_network(t
     site = write_site(tmp_path, 3, None, ["127.0.0.1:50051"])
     deploy(site, None, tmp_path / "out", Settings(prefix=tmp_path / "opt/cirloc"))
     run_isolated(install_offline, tmp_path)
+
+
+def test_a_server_started_from_a_shell_has_files_for_a_large_site(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with LocalSite(OLD / "site.toml", tmp_path) as local:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+        try:
+            server = local.start_server()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        server.logged("(listening)")
+        assert psutil.Process(server.popen.pid).rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
 
 
 def test_released_agents_work_with_this_server_and_a_backup_restores_it(tmp_path, monkeypatch):
