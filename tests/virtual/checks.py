@@ -216,8 +216,9 @@ class Witness:
         starts = [*self._first_s.values(), *(fault.end for fault in anew)]
         spans = [(each - plan.period, each + plan.period + 4 * plan.beacon) for each in starts]
         spans += [(fault.start, fault.start + 2) for fault in plan.of_kind("restart")]
-        if plan.held_bytes and self.dropped["overload"]:  # a backlog's beacons are shed too
-            spans += [(0, fault.end) for fault in plan.of_kind("server crash")]
+        if self.dropped["overload"]:  # beacons are shed too, live or in a backlog
+            spans += [(fault.start, fault.end) for fault in plan.of_kind("overload")]
+            spans += [(0, fault.end) for fault in plan.of_kind("server crash") if plan.held_bytes]
         unknown[self._during(spans)] = True
         return unknown
 
