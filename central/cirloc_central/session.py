@@ -13,8 +13,8 @@ from cirloc_shared import schema, wire
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.status import AgentStatus
 
-ANSWER_NS = 5_000_000_000
-"""How long an agent may take to test an encoder."""
+ANSWER_NS, OFFER_NS = 5_000_000_000, 40_000_000
+"""An agent may take the first to test an encoder, and the second for each offer before its own."""
 DEFAULT_BACKLOG_S, MOST_BACKLOG_S = 30, 50
 MAX_HEALTH_BYTES = 1 << 14
 MOST_QUEUED = 16
@@ -107,7 +107,8 @@ class Session:
     def offer(self, bundle: Bundle, now_ns: int) -> None:
         """Have the agent test its encoder of `bundle`. The answer will be in `verdict`."""
         self._send(pb.Down(offer=wire.pack_bundle(bundle.part(self.receiver))))
-        self.offered, self.verdict, self._answer_by_ns = bundle.encoder_id, None, now_ns + ANSWER_NS
+        self.offered, self.verdict = bundle.encoder_id, None
+        self._answer_by_ns = now_ns + ANSWER_NS + OFFER_NS * len(bundle.manifest.site.receivers)
 
     def order(self, recording: pb.RecordOrder) -> None:
         self._send(pb.Down(record=recording))

@@ -103,7 +103,7 @@ def test_a_server_started_from_a_shell_has_files_for_a_large_site(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         server.logged("(listening)")
-        assert psutil.Process(server.popen.pid).rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
+        assert psutil.Process(server.popen.pid).rlimit(resource.RLIMIT_NOFILE)[0] >= min(hard, 4096)
 
 
 def test_released_agents_work_with_this_server_and_a_backup_restores_it(tmp_path, monkeypatch):

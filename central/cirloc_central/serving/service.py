@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import time
 from collections.abc import Iterator
@@ -60,9 +59,6 @@ async def serve(path: Path, options: Options) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # Each agent takes a file descriptor, and a shell allows only 1,024 unless we ask.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
     given, security = Bundle.read(path), Security(options.tls, options.insecure)
     grpc_server, address = open_server(options.listen, security)
