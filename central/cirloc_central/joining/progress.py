@@ -145,7 +145,7 @@ class Progress:
         return np.where(self._keeps_up, self._live, FAR)
 
     def resting(self) -> NDArray[np.bool_]:
-        return np.logical_and(self._resting, self._keeps_up)
+        return np.asarray(self._resting & self._keeps_up)
 
     def next_to_send(self, period: int) -> list[str]:
         """The busy receivers whose watermarks are in the earliest `period` of radio time."""
