@@ -1,6 +1,5 @@
-"""The whole road: bring-up, capture, merge, training, splitting, live positions and deployment."""
+"""The whole road: bring-up, recording, the first day, an edit, training and deployment."""
 
-import json
 import os
 import re
 import signal
@@ -13,14 +12,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from cirloc_shared.bundle import Bundle
 from cirloc_shared.recording import Recording
+from cirloc_training.locate import Chain
+from tests.plants import scored
 from tests.units import free_ports
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
-def cirs(recording):
-    return [cir.tobytes() for _, chunk in recording.chunks() for cir in chunk.cir]
+def cirs(recording, rows=None):
+    return [cir.tobytes() for _, chunk in recording.chunks(rows) for cir in chunk.windows]
 
 
 @pytest.mark.timeout(600)
@@ -40,25 +42,19 @@ def test_the_tutorial_leads_to_live_positions(tmp_path):
             os.killpg(shell.pid, signal.SIGKILL)
     printed = (tmp_path / "shell.txt").read_text()
     assert shell.returncode == 0, printed
-    assert len(re.findall(r"^ +[a-h] +[a-z ]+ [1-9]\d* +\d+% ", printed, re.MULTILINE)) == 8, (
-        printed
-    )
+    assert len(re.findall(r"^ +[a-h] +[a-z ]+ \d+ +\d+% ", printed, re.MULTILINE)) == 8, printed
 
-    with Recording(tmp_path / "crane.h5") as crane, Recording(tmp_path / "survey.h5") as survey:
-        truth = dict(zip(cirs(crane), crane.truth(), strict=True))
-        pairs = [
-            (truth[c], at) for c, at in zip(cirs(survey), survey.truth(), strict=True) if c in truth
-        ]
-        held_out = survey.truth()[np.isin(survey.labels.segment, [3, 8]), :2]
-    assert len(pairs) > 3800
-    assert np.linalg.norm(np.subtract(*zip(*pairs, strict=True)), axis=1).mean() < 0.1
-    # The replay begins with the first held-out burst, and the history has them in order.
-    live = pd.read_parquet(tmp_path / "history").query("tag == 1").sort_values("time")
-    turns = ((live.counter - live.counter.iloc[0]) / live.counter.diff().median()).round()
-    first = turns < np.flatnonzero(np.linalg.norm(np.diff(held_out, axis=0), axis=1) > 0.5)[0]
-    errors = np.linalg.norm(live[first][["x", "y"]] - held_out[turns[first].astype(int)], axis=1)
-    assert len(errors) > 200
-    assert errors.mean() < 0.3
-    lines = (tmp_path / "positions.jsonl").read_text().splitlines()
-    assert len([json.loads(line) for line in lines]) == 500
+    assert 'tag 1: name "tag-1" -> "forklift"' in printed
+    with Recording(tmp_path / "hall.h5") as hall, Recording(tmp_path / "traffic.h5") as traffic:
+        truth, tag = hall.truth()[:, :2], hall.labels.tag
+        ordinary = np.flatnonzero(traffic.labels.tag <= 12)
+        assert len(ordinary) > 500
+        assert set(cirs(traffic, ordinary)) <= set(cirs(hall))
+    for name in ("first-bundle", "bundle"):
+        assert scored(Chain(Bundle.read(tmp_path / name)), tmp_path / "hall.h5").cep_m < 0.5
+    first, last = (pd.read_json(tmp_path / f"{n}.jsonl", lines=True) for n in ("first", "forklift"))
+    assert (len(first), len(last), set(last.tag)) == (100, 30, {1})
+    ways = ((truth[tag == each.tag], (each.x, each.y)) for each in first.itertuples())
+    assert np.median([np.linalg.norm(way - at, axis=1).min() for way, at in ways]) < 1
+    assert len(pd.read_parquet(tmp_path / "history")) >= 130
     assert len(list((tmp_path / "hosts").rglob("*.service"))) == 9
