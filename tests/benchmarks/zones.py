@@ -160,7 +160,7 @@ def recorded(bundle, path):
 
 
 def show_speed(tags=1000, seconds=8, floor_m=(200, 125)):
-    """Tags walk at 1.5 m/s and blink at 10 Hz. There is a step for each 10 rounds, or 2,500."""
+    """Tags walk at 1.5 m/s and blink at 10 Hz. A step takes 10 rounds, or 2,500 positions."""
     random = np.random.default_rng(0)
     time_s = np.arange(tags * seconds * 10) / (tags * 10)
     tag = np.arange(len(time_s)) % tags
@@ -182,7 +182,8 @@ def show_speed(tags=1000, seconds=8, floor_m=(200, 125)):
     }
     print("\n| zones | µs a position in rounds of 1 | of 20 | of 500 |\n|---|---|---|---|")
     for name, zones in layouts.items():
-        costs = [cost_us(with_zones(*zones), seen, size) for size in (1, 20, 500)]
+        manifest = with_zones(*zones)
+        costs = [min(cost_us(manifest, seen, size) for _ in range(5)) for size in (1, 20, 500)]
         print("|", name, "|", " | ".join(f"{cost:.2f}" for cost in costs), "|")
 
 
