@@ -14,8 +14,13 @@ _GOLDEN = np.uint32(2_654_435_769)
 _TAG_AND_START_BYTES = 12
 
 
+def ranks(tag: NDArray[np.uint32], always: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """From 0 to 1, evenly even for ids in a row; -1 for the tags `always`."""
+    return np.where(np.isin(tag, always), -1.0, tag * _GOLDEN / 2**32)
+
+
 class TagSample:
-    """Each tag has a fixed rank from 0 to 1, and is kept while that is at most `share`.
+    """A tag is kept while its rank is at most `share`.
 
     So receivers keep the same tags, whose bursts and tracks stay whole. `share` only ever falls.
     """
@@ -27,15 +32,15 @@ class TagSample:
         self._recent = deque[tuple[int, NDArray[np.float64]]]()  # when, and the windows' ranks
 
     def __call__(self, windows: Windows, now_ns: int) -> Windows:
-        rank = np.where(np.isin(windows.tag, self._always), -1.0, windows.tag * _GOLDEN / 2**32)
+        rank = ranks(windows.tag, self._always)
         self._recent.append((now_ns, rank[rank <= self.share]))
         while self._recent[0][0] < now_ns - SPAN_NS:
             self._recent.popleft()
         size = _TAG_AND_START_BYTES + windows.cir.itemsize * 2 * windows.cir.shape[1]
         room = int(self._bytes_per_s * SPAN_NS * 1e-9 / size)
-        ranks = np.concatenate([each for _, each in self._recent])
-        ranks = ranks[ranks <= self.share]
-        if len(ranks) > room and len(others := np.sort(ranks[ranks >= 0])):
-            first_out = others[max(0, room - (len(ranks) - len(others)))]
+        kept = np.concatenate([each for _, each in self._recent])
+        kept = kept[kept <= self.share]
+        if len(kept) > room and len(others := np.sort(kept[kept >= 0])):
+            first_out = others[max(0, room - (len(kept) - len(others)))]
             self.share = float(others[others < first_out].max(initial=others[0]))  # one stays
         return windows[rank <= self.share]

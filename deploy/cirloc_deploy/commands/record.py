@@ -51,14 +51,14 @@ def command(
     client = Client(server, tls=tls, insecure=insecure)
     if captures:
         with atomic(out, force, MARKER) as draft:
-            site, problem = fetch(client, draft, seconds, mb_per_s, tags)
-            (draft / MARKER).write_text(schema.to_json(site))
+            fetched = fetch(client, draft, seconds, mb_per_s, tags)
+            (draft / MARKER).write_text(schema.to_json(fetched.site))
         click.echo(f"{out}: the captures of {len(list(out.iterdir())) - 1} receivers")
     else:
         check_output(out, force)
         out.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out.parent) as scratch:
-            site, problem = fetch(client, scratch, seconds, mb_per_s, tags)
-            report(out, merge(site, [scratch], out, force=force))
-    if problem:
-        raise CirlocError(f"{problem}; {out} holds what had come by then")
+            fetched = fetch(client, scratch, seconds, mb_per_s, tags)
+            report(out, merge(fetched.site, [scratch], out, force=force, keep=fetched.is_whole))
+    if fetched.problem:
+        raise CirlocError(f"{fetched.problem}; {out} holds what had come by then")

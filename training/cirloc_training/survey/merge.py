@@ -1,7 +1,7 @@
 """The survey merge: captures and a track in, a recording out."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,6 +31,8 @@ from cirloc_training.survey.labelling import Labelling, label
 
 log = logging.getLogger(__name__)
 
+TagFilter = Callable[[NDArray[np.uint32]], NDArray[np.bool_]]
+
 REFERENCE_BURSTS = 500
 """Of each reference tag, drawn evenly from the whole survey."""
 
@@ -59,10 +61,11 @@ def merge(
     plot: Path | None = None,
     force: bool = False,
     window: range = ALL_TIME,
+    keep: TagFilter | None = None,
 ) -> Merged:
     """Write the bursts of `tag` to the recording `out`; without `labelling`, of all by default.
 
-    Only what arrived within `window`, in ns of UTC, is taken.
+    Only what arrived within `window`, in ns of UTC, is taken, and only the tags that `keep` passes.
     """
     for path in filter(None, [out, plot]):
         check_output(path, force)
@@ -75,7 +78,7 @@ def merge(
         sorter = _Sorter(captures, tag, labelling is not None, spool if free else None)
         # Labels and reference bursts depend on the whole survey, so its windows wait on disk.
         write_recording(
-            path := Path(scratch, "joined.h5"), site, sorter.chunks(), sorter.reference()
+            path := Path(scratch, "joined.h5"), site, sorter.chunks(keep), sorter.reference()
         )
         with (open_recording if labelling else Recording)(path) as joined:
             rows = np.arange(len(joined))
@@ -131,7 +134,7 @@ class _Sorter:
         self._sample: dict[int, tuple[NDArray[np.float64], Measurements]] = {}
         self._bursts = 0
 
-    def chunks(self) -> Iterator[tuple[Measurements, Labels]]:
+    def chunks(self, keep: TagFilter | None) -> Iterator[tuple[Measurements, Labels]]:
         count, kind = 0, None
         for part in self._captures.bursts(
             None if self._tag is None else [self._tag, *self._places]
@@ -140,6 +143,8 @@ class _Sorter:
             self._draw(part)
             self._keep(part)
             wanted = np.ones(len(part), bool) if self._tag is None else part.tag == self._tag
+            if keep:
+                wanted &= keep(part.tag)
             if self._timed_only:
                 self.untimed += int(np.sum(wanted & ~part.timed))
                 wanted &= part.timed
