@@ -17,7 +17,7 @@ from cirloc_training.evaluation.evaluate import evaluate
 from cirloc_training.simulator import Simulator, grid_plant
 from tests.benchmarks.commands import report, start
 
-TRAFFIC_S, WALKS_S, SURVEY_BURSTS_A_RECEIVER = 60, 5, 600
+TRAFFIC_S, WALKS_S, SURVEY_BURSTS_A_RECEIVER = 60, 5, 800
 
 
 def run(*words):
