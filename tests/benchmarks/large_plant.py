@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.large_plant RECEIVERS OUT [first-day] [traffic] [survey]
 
-All three by default. The walks are of other tags than the traffic, with antennas of their own.
+All three by default. Recordings that are in OUT already are used again.
+The walks are of other tags than the traffic, with antennas of their own.
 """
 
 import sys
@@ -38,13 +39,13 @@ def write_walks(path, receivers):
             rows = np.flatnonzero(labels.tag > receivers)
             yield bursts[rows], Labels(labels.time_s[rows], labels.tag[rows], labels.position[rows])
 
-    write_recording(path, scene.site, chunks(), force=True)
+    write_recording(path, scene.site, chunks())
 
 
 def main(receivers, folder, *stages):
     (folder := Path(folder)).mkdir(exist_ok=True)
     receivers, stages, bundles = int(receivers), stages or ("first-day", "traffic", "survey"), []
-    simulate = ("cirloc", "simulate", "--force", "--grid", receivers, "--bursts")
+    simulate = ("cirloc", "simulate", "--grid", receivers, "--bursts")
     traffic, survey, walks = (folder / f"{name}.h5" for name in ("traffic", "survey", "walks"))
     if not traffic.exists():
         run(*simulate, 10 * TRAFFIC_S * receivers, "--unlabelled", "--out", traffic)
@@ -53,13 +54,14 @@ def main(receivers, folder, *stages):
         if stage == "first-day":
             run("cirloc", "survey-free", traffic, "--force", "--out", bundle)
             continue
-        if stage == "survey":
+        if stage == "survey" and not survey.exists():
             run(*simulate, SURVEY_BURSTS_A_RECEIVER * receivers, "--survey", "--out", survey)
         sources = (survey, traffic) if stage == "survey" else (traffic,)
         run("cirloc", "train", *sources, "--force", "--out", model := folder / f"{stage}.model")
         run("split-model", model, "--force", "--out", bundle)
     run("cirloc", "locate", bundles[-1], traffic, "--force", "--out", folder / "traffic.csv")
-    write_walks(walks, receivers)
+    if not walks.exists():
+        write_walks(walks, receivers)
     for result in evaluate(bundles, walks).results:
         for each in (result, result.tracked):
             got = each.metrics

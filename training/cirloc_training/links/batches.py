@@ -89,12 +89,13 @@ class Examples(Columns):
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Examples that teach one lesson. `chance` [burst] sums to 1, or is None for even chances."""
+    """Examples that teach one lesson."""
 
     examples: Examples
     windows: PreparedWindows
     lesson: Lesson
-    chance: NDArray[np.float64] | None = None
+    # [burst], the running sum of the chances of being drawn, up to 1; None for even chances
+    summed_chance: NDArray[np.float64] | None = None
 
     def draw(self, count: int, random: np.random.Generator) -> Batch:
         lesson, drawn = self.lesson, self._some(count, random)
@@ -148,7 +149,10 @@ class Source:
         }
 
     def _some(self, count: int, random: np.random.Generator) -> Examples:
-        return self.examples[random.choice(len(self.examples), count, p=self.chance)]
+        if self.summed_chance is None:
+            return self.examples[random.choice(len(self.examples), count)]
+        # Given the chances, `random.choice` would add them all up anew at every step.
+        return self.examples[self.summed_chance.searchsorted(random.random(count), "right")]
 
 
 def mixed_batch(sources: Sequence[tuple[Source, int]], random: np.random.Generator) -> Batch:

@@ -23,6 +23,8 @@ from cirloc_training.model import EncoderPart, Model
 from cirloc_training.networks.encoders import user_trunk
 
 WINDOW_BATCH, BURST_BATCH = 4096, 512
+LOCATE_BURSTS = 32 * BURST_BATCH
+"""Bursts are located so many at a time, which bounds the memory for copies of their windows."""
 _EXAMPLE = "example."  # starts the names of the encoder's inputs among the weights
 
 
@@ -109,7 +111,9 @@ class LinkModel(Model):
         """The head's own results, with no position blanked."""
         manifest = self.manifest
         head = LinkHead(manifest, self.run_head)
-        return head(self.encode(seen), manifest.calibration.offsets(manifest.site))
+        offset_s, rows = manifest.calibration.offsets(manifest.site), np.arange(len(seen))
+        blocks = np.split(rows, rows[LOCATE_BURSTS::LOCATE_BURSTS])
+        return Fixes.concatenate([head(self.encode(seen[block]), offset_s) for block in blocks])
 
     def encode(self, seen: Observations) -> Bursts:
         bursts = seen.bursts

@@ -88,11 +88,11 @@ def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) ->
     def source(seen: Observations, lesson: Lesson, calibrated: bool = False) -> Source:
         own = replace(manifest, calibration=Calibration()) if calibrated else manifest
         # Where a tag has rested, it must not outweigh the places that it has only passed.
-        chance = np.sqrt(place_shares(seen.bursts.tag, seen.position, CELL_M))
+        summed = np.cumsum(np.sqrt(place_shares(seen.bursts.tag, seen.position, CELL_M)))
         examples = Examples.of(seen, own, card.radio)
         less_m2 = max(lesson.blur_m2 - UWB_BLUR_M2, 0) * uwb_share(manifest)
         lesson = replace(lesson, blur_m2=lesson.blur_m2 - less_m2)
-        return Source(examples, seen.windows, lesson, chance / chance.sum())
+        return Source(examples, seen.windows, lesson, summed / summed[-1])
 
     if len(course.survey):
         model.cover(np.concatenate([course.survey.position, course.validation.position]))
