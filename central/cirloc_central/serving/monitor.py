@@ -104,7 +104,7 @@ class Monitor:
             name,
             state,
             self._rates.get(name, 0.0),
-            pipeline.heard_share(name),
+            0.0 if state in ("offline", "silent") else pipeline.heard_share(name),
             None if math.isnan(residual_m) else residual_m,
             float(pipeline.drift.drift_m[index] / LIGHT_M_PER_S * 1e9),
             session.health if session else None,

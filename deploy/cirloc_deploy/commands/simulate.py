@@ -8,7 +8,6 @@ import click
 from cirloc_shared.console import EXISTING, NEW, Command, force_option
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
-from cirloc_shared.site import MAX_RECEIVERS
 
 
 @click.command(cls=Command)
@@ -24,7 +23,7 @@ from cirloc_shared.site import MAX_RECEIVERS
 )
 @click.option(
     "--grid",
-    type=click.IntRange(4, MAX_RECEIVERS),
+    type=click.IntRange(4, 1024),
     metavar="RECEIVERS",
     help="A plant with so many under its ceiling, in place of HALL.",
 )
