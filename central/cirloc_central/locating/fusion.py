@@ -90,6 +90,7 @@ class Fuser:
         if manifest.head == "none":
             raise CirlocError("a site file holds no model; give a bundle")
         self._offset_s = manifest.calibration.offsets(manifest.site)
+        self._pending = np.isin(manifest.site.names, manifest.calibration.pending_receivers)
         self._head: Head
         self._tested: Head
         if manifest.head == "links":
@@ -104,6 +105,8 @@ class Fuser:
 
     def __call__(self, bursts: Bursts, drift_s: NDArray[np.float64] | float = 0.0) -> Fixes:
         """Locate `bursts`. `drift_s` [receiver] is added to the bundle's timing offsets."""
+        if self.manifest.calibration.pending_receivers:  # their offsets are not yet known
+            bursts = bursts.without(self._pending[bursts.receiver])
         fixes = self._head(bursts, self._offset_s + drift_s)
         return refuse_too_few(self.manifest, fixes, bursts.heard)
 
