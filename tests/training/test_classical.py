@@ -50,6 +50,16 @@ def test_levenberg_marquardt_recovers_exact_positions(height_m):
     assert np.allclose(fixes.position[1:], position[1:], atol=0.01)
 
 
+@pytest.mark.parametrize("height_m", [1.5, None])
+def test_levenberg_marquardt_does_not_run_off_after_late_arrivals(height_m):
+    rng = np.random.default_rng(2)
+    range_m = measured(rng.uniform([0, 0, 1.5], [40, 25, 1.5], (300, 3)), 0)
+    range_m *= rng.uniform(1, 2, range_m.shape)
+    position = levenberg_marquardt(Ranges.from_dense(range_m), RECEIVERS, height_m).position
+    assert (position >= RECEIVERS.min(axis=0) - 5.001).all()
+    assert (position <= RECEIVERS.max(axis=0) + 5.001).all()
+
+
 def test_levenberg_marquardt_keeps_the_best_reference_as_scipy_finds_it():
     range_m = measured(np.tile([17.0, 9.0, 1.5], (4, 1)), 1.0)
     for row, found in zip(

@@ -5,6 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cirloc_central.locating.fusion import unbounded_z
+from cirloc_central.solvers.epochs import MARGIN_M
 from cirloc_shared.columns import HOPELESS_GEOMETRY, LOCATED, TOO_FEW, Cir, Fixes
 from cirloc_shared.geometry import gauss_newton, residuals
 from cirloc_shared.recording import Measurements
@@ -48,8 +49,8 @@ def inflection_ranges_m(measurements: Measurements, radio: Radio, offset_s: Matr
 def levenberg_marquardt(ranges: Ranges, receivers: Matrix, height_m: float | None) -> Fixes:
     """Fit the TDoAs against each receiver in turn, and keep the fit with the least error.
 
-    z is estimated if `height_m` is None. As in the paper, nothing weighs an outlier down or bounds
-    the result.
+    z is estimated if `height_m` is None. As in the paper, nothing weighs an outlier down. Late
+    arrivals can draw such a fit off by kilometres, so it stays near the receivers' box.
     """
     middle = np.tile(receivers.mean(axis=0), (len(ranges), 1))
     position = ranges.middles(receivers) if ranges.is_sparse else middle
@@ -76,6 +77,8 @@ def _best_fit(block: Ranges, receivers: Matrix, start: Matrix, dims: int) -> Mat
         heard.repeat(count, axis=0),
     )
     weight = present * np.tile(1 + REFERENCE_WEIGHT * np.eye(count), (bursts, 1))
+    low, high = receivers.min(axis=0) - MARGIN_M, receivers.max(axis=0) + MARGIN_M
+    low[2] = min(low[2], 0)  # the floor may lie far below the receivers
 
     def cost(at: Matrix) -> Matrix:
         total: Matrix = np.sum(residuals(np, at, anchors, ranges, weight) ** 2 * present, axis=1)
@@ -84,6 +87,7 @@ def _best_fit(block: Ranges, receivers: Matrix, start: Matrix, dims: int) -> Mat
     least, damping = cost(position), np.full((len(ranges), 1), 0.1)
     for _ in range(ITERATIONS):
         trial, _ = gauss_newton(np, position, anchors, ranges, weight, dims, damping)
+        trial[:, :dims] = np.clip(trial, low, high)[:, :dims]
         error = cost(trial)
         better = (error < least)[:, None]
         position, least = np.where(better, trial, position), np.fmin(error, least)
