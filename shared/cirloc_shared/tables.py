@@ -1,13 +1,14 @@
 """CSV files as spreadsheets save them, read and written in chunks.
 
-The separator may be a comma, a semicolon, a tab or a bar, and the decimal mark a point or a comma.
-Title lines, blank rows and the letter case of column names do not matter. Rows are numbered as a
-spreadsheet shows them.
+The separator may be a comma, a semicolon, a tab, a bar or spaces, and the decimal mark a point or a
+comma. Title lines, blank rows and the letter case of column names do not matter. Rows are numbered
+as a spreadsheet shows them.
 """
 
 import csv
+import logging
 import re
-from collections import Counter
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,14 +22,19 @@ from numpy.typing import NDArray
 
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic
+from cirloc_shared.table_layout import Layout, find_header, split
+
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 20
 """The size of a chunk, and so of the longest row."""
-MAX_TITLE_LINES = 100
 MAX_COLUMNS = 10_000
 MISSING = r"(?i)^(nan|na|#?n/a|null)?$"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_NO_SEPARATOR = "\x1f"
 
+Column = str | int
+"""A column's name, or its index."""
 Text = Any
 """A pyarrow array of strings. `to_pylist()` makes a list of it, and `write_table` takes it."""
 
@@ -39,43 +45,64 @@ def key(name: str) -> str:
 
 
 class Table:
-    """A CSV file whose header has the `required` columns. `optional` ones help to find it."""
+    """A CSV file whose header has the `required` columns. `optional` ones help to find it.
 
-    def __init__(self, path: Path | str, required: Sequence[str], optional: Sequence[str] = ()):
-        self.path = Path(path)
+    A `logged` file may end in the middle of a row, which is then left out.
+    """
+
+    def __init__(
+        self,
+        path: Path | str,
+        required: Sequence[str],
+        optional: Sequence[str] = (),
+        logged: bool = False,
+    ):
+        self.path, self._logged = Path(path), logged
         with self.path.open("rb") as file:
             head = file.read(BLOCK_BYTES)
         raw = head.splitlines(keepends=True)[: -1 if len(head) == BLOCK_BYTES else None]
         try:
             lines = [line.decode("utf-8-sig") for line in raw]
-            index, self._separator = _find_header(lines, {key(n) for n in (*required, *optional)})
-            rows = csv.reader(lines[index:], delimiter=self._separator, skipinitialspace=True)
-            header, *sample = ([cell.strip() for cell in row] for row in rows)
+            self.layout = layout = self._find_layout(lines, (*required, *optional))
+            sample = list(split(lines[layout.body :], layout.separator))
         except (ValueError, csv.Error) as error:
             problem = "is not CSV text; save it as 'CSV UTF-8'" if head.strip() else "is empty"
             raise CirlocError(f"{path} {problem}") from error
-        self._start, self.header_row = sum(map(len, raw[: index + 1])), index + 1
+        header, self._separator, self.header_row = layout.header, layout.separator, layout.body
+        self._start = sum(map(len, raw[: layout.body])) or 3 * head.startswith(BOM_UTF8)
         self.columns = tuple(name for name in header if name)  # as the user wrote them
-        self._index = {key(name): i for i, name in enumerate(header) if name}
-        self._header = header
+        self._indices: dict[str, list[int]] = {}
+        for index, name in enumerate(header):
+            if name:
+                self._indices.setdefault(key(name), []).append(index)
         if lacking := [name for name in required if name not in self]:
             raise CirlocError(
-                f"{path} has no column {lacking[0]!r}; its header, row {index + 1}, "
+                f"{path} has no column {lacking[0]!r}; its header, row {self.header_row}, "
                 f"has {', '.join(self.columns):.200}"
             )
-        for name, count in Counter(map(key, self.columns)).items():
-            if count > 1:
-                raise CirlocError(f"{path}, row {index + 1}: {count} columns are named {name!r}")
         # A separator at the end of the header or of each row adds a column that holds nothing.
         first = next((row for row in sample if any(row) and row[0][:1] != "#"), header)
-        named = max(self._index.values(), default=0) + 1
+        named = max(map(max, self._indices.values()), default=0) + 1
         self._width = len(first) if len(first) >= named and not any(first[named:]) else len(header)
         if self._width > MAX_COLUMNS:
             raise CirlocError(f"{path} has {self._width:,} columns; the limit is {MAX_COLUMNS:,}")
         self.decimal_mark = _decimal_mark(sample[:2000], self._separator)
 
+    def _find_layout(self, lines: list[str], names: Sequence[str]) -> Layout:
+        return find_header(lines, names, key)
+
     def __contains__(self, column: str) -> bool:
-        return key(column) in self._index
+        return key(column) in self._indices
+
+    def index(self, column: Column) -> int:
+        if isinstance(column, int):
+            return column
+        if len(found := self._indices[key(column)]) > 1:
+            raise CirlocError(
+                f"{self.path}, row {self.header_row}: {len(found)} columns are named "
+                f"{key(column)!r}"
+            )
+        return found[0]
 
     def chunks(self) -> Iterator["Chunk"]:
         """The rows that hold anything, about a megabyte at a time."""
@@ -89,19 +116,22 @@ class Table:
             ragged.append(row)
             return "error"
 
-        names, seen = [str(i) for i in range(self._width)], 0
+        # The library takes no runs of spaces as a separator, so such rows are read whole.
+        spaced = self._separator == " "
+        names, seen = [str(i) for i in range(1 if spaced else self._width)], 0
         with pa.OSFile(str(self.path)) as file:
-            if file.size() == self._start:
+            size = file.size() - self._start - (self._cut_bytes(file) if self._logged else 0)
+            if not size:
                 return
-            file.seek(self._start)
             try:
                 for batch in pyarrow.csv.open_csv(
-                    file,
+                    file.get_stream(self._start, size),
                     pyarrow.csv.ReadOptions(
                         use_threads=False, block_size=BLOCK_BYTES, column_names=names
                     ),
                     pyarrow.csv.ParseOptions(
-                        delimiter=self._separator,
+                        delimiter=_NO_SEPARATOR if spaced else self._separator,
+                        quote_char=False if spaced else '"',
                         newlines_in_values=True,
                         ignore_empty_lines=False,
                         invalid_row_handler=on_ragged,
@@ -111,15 +141,40 @@ class Table:
                     rows = np.arange(seen + 1, (seen := seen + len(batch)) + 1)
                     rows += np.searchsorted(skipped, rows, side="right") + self.header_row
                     kept = ~_blank(batch)
+                    if spaced:
+                        kept &= ~_mask(pc.match_substring_regex(batch[0], r"^\s*#"))
                     if kept.any():
-                        yield Chunk(self, batch if kept.all() else batch.filter(kept), rows[kept])
+                        cells, rows = batch if kept.all() else batch.filter(kept), rows[kept]
+                        yield Chunk(self, self._split(cells[0], rows) if spaced else cells, rows)
             except pa.ArrowInvalid as error:
                 if not ragged:
                     raise CirlocError(f"{self.path} is not CSV in UTF-8: {error}") from error
-                raise CirlocError(
-                    f"{self.path}, row {ragged[0].number + self.header_row}: has "
-                    f"{ragged[0].actual_columns} cells, not {self._width}: {ragged[0].text!r:.80}"
-                ) from error
+                row, count = ragged[0].number + self.header_row, ragged[0].actual_columns
+                raise self._ragged(row, count, ragged[0].text) from error
+
+    def _split(self, lines: Text, rows: NDArray[np.int64]) -> Any:
+        words = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lines))
+        counts = np.asarray(pc.list_value_length(words))
+        if len(wrong := np.flatnonzero(counts != self._width)):
+            raise self._ragged(rows[wrong[0]], counts[wrong[0]], lines[int(wrong[0])].as_py())
+        return pa.record_batch({str(i): pc.list_element(words, i) for i in range(self._width)})
+
+    def _ragged(self, row: int, count: int, text: str) -> CirlocError:
+        return CirlocError(
+            f"{self.path}, row {row}: has {count} cells, not {self._width}: {text!r:.80}"
+        )
+
+    def _cut_bytes(self, file: Any) -> int:
+        """The size of the last row if it lacks cells, or else 0."""
+        start = max(self._start, file.size() - BLOCK_BYTES)
+        tail = file.read_at(file.size() - start, start)
+        *before, last = tail.rstrip(b"\r\n").splitlines() or [b""]
+        text = last.decode(errors="replace")
+        cells = next(split([text[: csv.field_size_limit()]], self._separator))
+        if not before or not any(cells) or text[0] == "#" or len(cells) >= self._width:
+            return 0
+        log.warning("%s: left out the last row, which is cut off: %.80r", self.path, text)
+        return len(tail) - int(tail.rindex(last))
 
     def read(self, max_rows: int) -> "Chunk":
         """The whole file as one chunk."""
@@ -143,21 +198,22 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def error(self, row: int, column: str, problem: str) -> CirlocError:
+    def error(self, row: int, column: Column, problem: str) -> CirlocError:
         """An error about the cell of `column` in this chunk's `row`."""
-        index = self.table._index[key(column)]
+        index = self.table.index(column)
+        name = self.table.layout.header[index]
         return CirlocError(
-            f"{self.table.path}, row {self.rows[row]}, column {self.table._header[index]!r}: "
+            f"{self.table.path}, row {self.rows[row]}, column {name!r}: "
             f"{self.cells[index][int(row)].as_py()!r:.60} {problem}"
         )
 
-    def text(self, *columns: str) -> Text:
+    def text(self, *columns: Column) -> Text:
         """The cells without the spaces around them, one column after the other."""
-        parts = [self.cells[self.table._index[key(column)]] for column in columns]
+        parts = [self.cells[self.table.index(column)] for column in columns]
         return pc.utf8_trim_whitespace(pa.concat_arrays(parts))
 
     def numbers(
-        self, columns: Sequence[str], gaps: bool = False, limit: float = np.inf
+        self, columns: Sequence[Column], gaps: bool = False, limit: float = np.inf
     ) -> NDArray[np.float64]:
         """[row, column] finite numbers; with `gaps`, NaN where a cell is empty or says so."""
         cells = self.text(*columns)
@@ -194,7 +250,7 @@ class Chunk:
             return np.array(exact, np.int64)
         return np.array(values, np.int64)
 
-    def require(self, good: NDArray[np.bool_], columns: Sequence[str], problem: str) -> None:
+    def require(self, good: NDArray[np.bool_], columns: Sequence[Column], problem: str) -> None:
         if not good.all():
             row, column = np.argwhere(~good.reshape(len(columns), -1).T)[0]
             raise self.error(row, columns[column], problem)
@@ -211,22 +267,6 @@ def _blank(batch: Any) -> NDArray[np.bool_]:
         if not blank.any():
             break
     return blank
-
-
-def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
-    """The first line, and its separator, with the most known names or else with two cells."""
-    choices = []
-    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
-        if "\0" in line:
-            raise ValueError("binary data")
-        for separator in ",;\t|":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            names = set(map(key, cells)) - {""}
-            choices.append((len(known & names), len(names) > 1, -index, len(names), separator))
-        if max(choices)[0] == len(known):
-            break
-    _, _, index, _, separator = max(choices)
-    return -index, separator
 
 
 def _decimal_mark(sample: list[list[str]], separator: str) -> str:

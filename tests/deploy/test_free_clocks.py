@@ -29,7 +29,7 @@ from cirloc_training.locate import Chain, locate
 from cirloc_training.simulator import Scene, Simulator, Track, simulate
 from cirloc_training.survey.labelling import Labelling
 from cirloc_training.survey.merge import merge
-from cirloc_training.survey.track import TrackFormat, read_track
+from cirloc_training.survey.track_file import TrackFormat, read_track
 from tests.support import PATIENT, assert_books_balance, succeed
 from tests.surveys import UTC_S, write_track
 

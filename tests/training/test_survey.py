@@ -21,7 +21,8 @@ from cirloc_training.survey.alignment import fit_clock
 from cirloc_training.survey.arrivals import Arrivals
 from cirloc_training.survey.labelling import Labelling
 from cirloc_training.survey.merge import merge
-from cirloc_training.survey.track import Track, TrackFormat, read_track
+from cirloc_training.survey.track import Track
+from cirloc_training.survey.track_file import TrackFormat, read_track
 from tests.surveys import UTC_S, changed, write_captures, write_track
 
 # The counter wraps every 10.5 s.

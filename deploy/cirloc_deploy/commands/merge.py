@@ -31,10 +31,13 @@ def _point(ctx: click.Context, param: click.Parameter, text: str) -> tuple[float
 @click.option("--tag", help="The survey tag: its id, its address, or its name in the site file.")
 @click.option("--from", "start", metavar="TIME", help="Such as 2027-01-15T08:00+01:00.")
 @click.option("--to", "end", metavar="TIME", help="Take only what arrived before this time.")
-@click.option("--track", type=EXISTING, help="A CSV file of its true positions: time_s, x, y, z.")
-@click.option("--columns", metavar="T,X,Y[,Z]", help="Other column names; -NAME reverses an axis.")
-@click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), default="s")
-@click.option("--scale", type=POSITIVE, default=1.0, help="Metres in a unit of the track.")
+@click.option("--track", type=EXISTING, help="A table of its true positions: time_s, x, y, z.")
+@click.option("--columns", metavar="T,X,Y[,Z]", help="Their names or numbers; - reverses an axis.")
+@click.option(
+    "--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="[default: the file's, or s]"
+)
+@click.option("--rate-hz", type=POSITIVE, help="The track's times are frame numbers at this rate.")
+@click.option("--scale", type=POSITIVE, help="Metres in its unit.  [default: the file's, or 1]")
 @click.option("--rotate-deg", default=0.0, help="Then turn it anticlockwise about z.")
 @click.option(
     "--shift",
@@ -80,7 +83,7 @@ def command(
     from cirloc_shared.bundle import Bundle
     from cirloc_training.survey.labelling import Labelling
     from cirloc_training.survey.merge import merge
-    from cirloc_training.survey.track import TrackFormat, read_track
+    from cirloc_training.survey.track_file import TrackFormat, read_track
 
     where = Bundle.read(site).manifest.site
     window = range(parse_time(start) if start else 0, parse_time(end) if end else END_NS)

@@ -27,7 +27,7 @@ def import_csv(
     """Write the recording `out`, and return the number of its bursts."""
     check_output(out, force)
     taps = [f"{part}{tap}" for tap in range(site.radio.taps) for part in "iq"]
-    table = Table(source, ["burst", "receiver", "time_s", *taps])
+    table = Table(source, ["burst", "receiver", "time_s", *taps], logged=True)
     if f"i{site.radio.taps}" in table:
         raise CirlocError(f"{source} has more taps than the site's {site.radio.taps}")
     _check_columns(table, site.radio, position_unit)

@@ -3,35 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from cirloc_shared.errors import CirlocError
-from cirloc_shared.site import Point
-from cirloc_shared.tables import Chunk, Table
-
-MAX_ROWS = 10_000_000
-SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+MAX_STRIDES = 1_000_000
 SEGMENT_M = 10.0
 MIN_SEGMENTS = 12
 
 Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True, slots=True)
-class TrackFormat:
-    """How to read a track. In the site's frame a point is `shift_m + rotation(scale * point)`."""
-
-    columns: tuple[str, ...] | None = None  # time, x, y and perhaps z; "-name" reverses an axis
-    time_unit: str = "s"
-    scale: float = 1.0  # metres a unit
-    rotate_deg: float = 0.0  # anticlockwise about z
-    shift_m: Point = (0.0, 0.0, 0.0)
-    height_m: float | None = None  # the tag's z in the site's frame, in place of the track's
-    max_gap_s: float | None = None  # by default 1.5 times the usual interval, and 0.1 s at least
 
 
 @dataclass(frozen=True)
@@ -70,7 +50,7 @@ class Track:
     @cached_property
     def _strides_m(self) -> Floats:
         """The way in each quarter of a second; from row to row, jitter would count as movement."""
-        count = min(MAX_ROWS // 10, math.ceil(np.ptp(self.time_s) * 4))
+        count = min(MAX_STRIDES, math.ceil(np.ptp(self.time_s) * 4))
         return _steps_m(self.at(np.linspace(self.time_s[0], self.time_s[-1], count + 1)))
 
     @cached_property
@@ -85,72 +65,3 @@ class Track:
 def _steps_m(position: Floats) -> Floats:
     steps: Floats = np.linalg.norm(np.diff(position, axis=0), axis=1)
     return steps
-
-
-def read_track(path: Path, form: TrackFormat) -> Track:
-    numbers = (form.scale, form.rotate_deg, *form.shift_m, form.height_m or 0, form.max_gap_s or 0)
-    if not np.isfinite(numbers).all():
-        raise CirlocError("the track's scale, rotation, shift, height and gap must be finite")
-    table, time, axes = _open(path, form)
-    times, points, segments, rows = [], [], [], 0
-    for chunk in table.chunks():
-        times.append(_times(chunk, time, SECONDS[form.time_unit]))
-        points.append(chunk.numbers([axis.removeprefix("-") for axis in axes], gaps=True))
-        if "segment" in table:
-            segments.append(chunk.integers("segment"))
-        if (rows := rows + len(chunk)) > MAX_ROWS:
-            raise CirlocError(f"{path} has more than {MAX_ROWS:,} rows, the limit")
-    time_s, first, again = np.unique(np.concatenate([[], *times]), True, True)
-    if len(time_s) < 2:
-        raise CirlocError(f"{path} needs positions at two times or more")
-    position = np.zeros((rows, 3))
-    position[:, : len(axes)] = np.concatenate(points) * [-1 if a[0] == "-" else 1 for a in axes]
-    cos, sin = math.cos(math.radians(form.rotate_deg)), math.sin(math.radians(form.rotate_deg))
-    position = form.scale * position @ [[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]] + form.shift_m
-    if (apart := np.linalg.norm(position - position[first][again], axis=1) > 0.02).any():
-        raise CirlocError(
-            f"{path} has two places at the time {time_s[again[apart.argmax()]]:.3f} s; give one "
-            "tag's track, and its times with all their decimals"
-        )
-    position = position[first]
-    if form.height_m is not None:
-        position[:, 2] = form.height_m
-    position[np.isnan(position).any(axis=1)] = np.nan
-    max_gap_s = form.max_gap_s or max(0.1, 1.5 * float(np.median(np.diff(time_s))))
-    return Track(time_s, position, max_gap_s, np.concatenate(segments)[first] if segments else None)
-
-
-def _open(path: Path, form: TrackFormat) -> tuple[Table, str, list[str]]:
-    if form.columns:
-        if len(form.columns) not in (3, 4) or not all(name.strip("-") for name in form.columns):
-            raise CirlocError("--columns takes the names of time, x, y and perhaps z")
-        table = Table(path, [name.removeprefix("-") for name in form.columns])
-        time, *axes = form.columns
-    else:
-        names = ("time_s", "time", "time (s)", "timestamp", "t")
-        table = Table(path, ["x", "y"], ["z", *names])
-        time, axes = (
-            next((n for n in names if n in table), ""),
-            ["x", "y", "z"][: 2 + ("z" in table)],
-        )
-        if not time:
-            raise CirlocError(f"{path} has no column 'time_s'; name its columns with --columns")
-    if len(axes) < 3 and form.height_m is None:
-        raise CirlocError(f"{path} has no column 'z'; give the tag's height with --height")
-    return table, time, axes
-
-
-def _times(chunk: Chunk, column: str, unit_s: float) -> Floats:
-    cells = chunk.text(column)
-    if ":" not in cells[0].as_py():
-        return chunk.numbers([column])[:, 0] * unit_s
-    # A time with no zone is read as UTC. The offset that this leaves is found like any other.
-    zone = "UTC" if any(mark in cells[0].as_py()[10:] for mark in "Z+-") else None
-    try:
-        stamps = cells.cast(pa.timestamp("ns", zone)).cast(pa.int64())
-    except pa.ArrowInvalid as error:
-        raise CirlocError(
-            f"{chunk.table.path}, column {column!r}: give seconds, or ISO 8601 such as "
-            f"2031-05-17T09:30:00.250Z ({error})"
-        ) from error
-    return np.asarray(stamps).astype(np.float64) * 1e-9
