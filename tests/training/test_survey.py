@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +20,8 @@ from cirloc_training.simulator import Scene, Simulator
 from cirloc_training.simulator.scene import site_toml
 from cirloc_training.survey.alignment import fit_clock
 from cirloc_training.survey.arrivals import Arrivals
+from cirloc_training.survey.contradictions import Comparison
+from cirloc_training.survey.dropouts import without_dropouts
 from cirloc_training.survey.labelling import Labelling
 from cirloc_training.survey.merge import merge
 from cirloc_training.survey.track import Track
@@ -106,8 +109,8 @@ def test_a_time_window_takes_just_its_bursts(survey, tmp_path):
     assert json.loads(merged("09:00:40+01:00", "08:01Z").stdout)["bursts"] == 250
 
 
-def lost_for_a_while(position):
-    return position + np.outer((TRACK_S > 20) & (TRACK_S < 28), [4, 0, 0])
+def astray_for_a_while(position):
+    return position + np.outer(np.interp(TRACK_S, [19, 22, 27, 30], [0, 1, 1, 0]), [4, 0, 0])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,10 @@ def lost_for_a_while(position):
         (lambda p: p + np.array([1.5, 0, 0]), 1, r"contradicts.*x -1\.[3-6]"),
         (lambda p: p[:, [1, 0, 2]], 1, "contradicts"),
         (lambda p: p / 0.3048, 1, "contradicts"),
-        (lost_for_a_while, 1, r"between its times (19|2\d)\.\d s and [23]\d\.\d s"),
+        (astray_for_a_while, 1, r"between its times (19|2\d)\.\d s and [23]\d\.\d s"),
+        (lambda p: p * [1, 1, 0], 1, r"about z \+.*--height"),
+        (lambda p: p * 1000, 1, "far outside the site.*--scale"),
+        (lambda p: p * 0, 1, "only at rest"),
         (lambda p: p, 9, "no window of tag 9; their tags are: 1, 2"),
     ],
 )
@@ -125,6 +131,76 @@ def test_a_contradicting_track_is_refused(survey, tmp_path, change, tag, message
     with pytest.raises(CirlocError, match=message):
         merge(SITE, survey.paths, tmp_path / "out.h5", tag, labelling, tmp_path / "plot.svg")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("factor", "message"), [(1000, "crawls"), (0.001, "races")])
+def test_a_wrong_unit_of_time_is_named(survey, tmp_path, factor, message):
+    labelling = Labelling(Track(TRACK_S * factor, walk(TRACK_S), 0.1 * factor))
+    with pytest.raises(CirlocError, match=f"{message}.*--time-unit"):
+        merge(SITE, survey.paths, tmp_path / "out.h5", 1, labelling)
+
+
+@pytest.mark.parametrize("ending", ["frozen", "in another frame"])
+def test_dropouts_become_no_labels(survey, tmp_path, caplog, ending):
+    def during(start_s, end_s):
+        return (start_s <= TRACK_S) & (end_s > TRACK_S)
+
+    position = walk(TRACK_S)
+    position[during(10, 12)] = 0
+    position[during(20, 20.1)] = 4e27
+    position[during(30, 34)] += [0, 3, 0]
+    position[during(48, 51)] = walk(np.array([48]))
+    end = during(105, 200)
+    position[end] = position[end][0] if ending == "frozen" else position[end] + [2, 0, 0]
+    merged = merge(
+        SITE, survey.paths, tmp_path / "out.h5", 1, Labelling(Track(TRACK_S, position, 0.1))
+    )
+    assert label_errors_m(tmp_path / "out.h5", survey).max() < 0.15
+    assert merged.unlabelled_bursts == pytest.approx((2 + 0.1 + 4 + 3 + 15) / 0.08, abs=10)
+    assert caplog.text.count("left out") >= 5
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_only_dropouts_are_left_out_at_any_rate_and_jitter(seed):
+    random = np.random.default_rng(seed)
+    time_s = np.arange(0, 100, 1 / (1, 5, 30, 120)[seed % 4])
+    position = walk(stop_and_go(time_s)) + random.normal(0, 0.03 * (seed // 4), (len(time_s), 3))
+    assert without_dropouts(Track(time_s, position, 2), SITE.positions).known.all()
+    lost = np.convolve(random.random(len(time_s)) < 0.02, np.ones(3), "same") > 0
+    position[lost] = 0
+    found = ~without_dropouts(Track(time_s, position, 2), SITE.positions).known
+    assert found[lost].all()
+    assert found[~lost].mean() < 0.1
+
+
+@pytest.mark.parametrize("up_m", [-1.5, 1.5])
+def test_a_wrong_height_is_refused(up_m):
+    range_m = ranges_m(walk(TRACK_S), SITE.positions)
+    range_m += np.random.default_rng(0).normal(0, 0.1, range_m.shape)
+    arrivals = Arrivals(TRACK_S, Ranges.from_dense(range_m), SITE.positions)[5:-5:10]
+    track = Track(TRACK_S, walk(TRACK_S) - [0, 0, up_m], 0.1)
+    with pytest.raises(CirlocError, match=re.escape(f"about z {up_m:+.1f} m")):
+        Comparison.of(arrivals, track, 0.1).check(0.5)
+
+
+def stop_and_go(time_s):
+    """The time that was spent walking, 2 s of every 10."""
+    return 2 * (time_s // 10) + np.minimum(time_s % 10, 2)
+
+
+def test_a_tag_may_rest(survey, tmp_path, caplog):
+    tag, time_s, measured = survey.bursts
+    own = survey.sim.measure(walk(stop_and_go(time_s[tag == 1])), time_s[tag == 1])
+    order = np.argsort(np.argsort(tag != 1, kind="stable"))
+    bursts = Measurements.concatenate([own, measured[tag != 1]])[order]
+    write_captures(tmp_path / "captures", SITE, tag, time_s, bursts)
+    labelling = Labelling(Track(TRACK_S, walk(stop_and_go(TRACK_S)), 0.1))
+    assert merge(SITE, [tmp_path / "captures"], tmp_path / "out.h5", 1, labelling).bursts == 1500
+    with Recording(tmp_path / "out.h5") as recording:
+        error_m = np.linalg.norm(recording.truth() - walk(stop_and_go(time_s[tag == 1])), axis=1)
+    assert error_m.mean() < 0.1
+    assert error_m.max() < 0.5
+    assert "left out" not in caplog.text
 
 
 def test_tags_are_named_by_their_addresses_where_the_site_lists_some(survey, tmp_path):

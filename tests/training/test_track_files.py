@@ -22,7 +22,7 @@ def read(tmp_path, head, row, end="\n", **form):
         night = t < 2
         second = f"{(t + 58) % 60:05.2f}"
         day = f"{'23:59' if night else '00:00'}:{second}"
-        us = f"1/{15 if night else 16}/2027 {'11:59' if night else '12:00'}:{second} {'AP'[int(night)]}M"
+        us = f"1/15/2027 11:59:{second} PM" if night else f"1/16/2027 12:00:{second} AM"
         mm = {"X": x * 1000, "Y": y * 1000, "Z": z * 1000}
         rows.append(row.format(i=i, t=t, ms=t * 1000, day=day, us=us, x=x, y=y, z=z, **mm))
     (tmp_path / "track.csv").write_text(head + "\n".join(rows) + end, encoding="utf-8")

@@ -52,6 +52,15 @@ def calibrate(recordings: Sequence[Recording], rows: Sequence[Rows] | None = Non
     return Calibration("survey" if offset_s else "none", offset_s, baselines)
 
 
+def reference_errors_m(site: Site, calibration: Calibration) -> Matrix:
+    """[reference tag, receiver], how far each path is from what the offsets say; NaN if unheard."""
+    assert site.positions is not None
+    places = np.array([tag.position for tag in site.reference_tags]).reshape(-1, 3)
+    excess_m = calibration.baselines(site) - ranges_m(places, site.positions)
+    error_m: Matrix = np.abs(excess_m - nan_median(excess_m, 1)[:, None])
+    return error_m
+
+
 def arrivals_m(site: Site, measurements: Measurements) -> Ranges:
     """The uncalibrated first paths. One that is alone in its burst is left out."""
     prepared = Preparation("timing").preparer(site.radio)(measurements.windows)

@@ -10,7 +10,6 @@ from cirloc_central.locating.fusion import Fuser
 from cirloc_central.solvers import METHODS
 from cirloc_central.solvers.solver import Solver
 from cirloc_shared.bundle import HEAD, MANIFEST, Bundle, Manifest, TestVectors, sha256
-from cirloc_shared.calibration import nan_median
 from cirloc_shared.columns import Bursts
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
@@ -18,7 +17,7 @@ from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import Reference
 from cirloc_shared.site import listed
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
-from cirloc_training.calibration import calibrate, ranges_m
+from cirloc_training.calibration import calibrate, ranges_m, reference_errors_m
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.ranges import Matrix
 
@@ -57,9 +56,7 @@ def survey_free(
     files = {HEAD: solver.network} if solver.network else {}
     if reason := solver(receivers, exact_m, height_m).reason[0]:
         raise CirlocError(f"{source}: these receivers can locate nothing: {reason}")
-    places = np.array([tag.position for tag in site.reference_tags]).reshape(-1, 3)
-    residual = calibration.baselines(site) - ranges_m(places, receivers)
-    residual = np.nan_to_num(np.abs(residual - nan_median(residual, 1)[:, None]))
+    residual = np.nan_to_num(reference_errors_m(site, calibration))
     if (worst := float(residual.max(initial=0))) > max_residual_m:
         tag, receiver = np.argwhere(residual == worst)[0]
         raise CirlocError(

@@ -77,8 +77,7 @@ def fit_clock(arrivals: Arrivals, track: Track, rough_s: float, scale_m: float) 
     if kept.sum() < MIN_BURSTS:
         raise CirlocError(TOO_FEW)
     sample = sample[kept]
-    known = ~np.isnan(track.position[:, 0])
-    bridged = Track(track.time_s[known], track.position[known], np.inf)
+    bridged = Track(track.time_s[track.known], track.position[track.known], np.inf)
     firsts = np.linspace(0, len(sample.time_s), PIECES, endpoint=False).astype(int)
     tried = (bridged.at(sample.time_s + rough_s + s * step_s) for s in shifts)
     if sample.receivers is None:

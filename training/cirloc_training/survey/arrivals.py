@@ -19,7 +19,7 @@ class Arrivals:
     ranges: Ranges  # of the first paths
     receivers: Floats | None  # [receiver, 3]
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Arrivals":
+    def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Arrivals":
         return replace(self, time_s=self.time_s[rows], ranges=self.ranges[rows])
 
     def thinned(self, most: int) -> "Arrivals":

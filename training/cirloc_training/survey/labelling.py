@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
 from cirloc_shared.timebase import LIGHT_M_PER_S
-from cirloc_training.calibration import arrivals_m, calibrate
+from cirloc_training.calibration import arrivals_m, calibrate, reference_errors_m
 from cirloc_training.ranges import Ranges
 from cirloc_training.survey.alignment import (
     MIN_BURSTS,
@@ -19,17 +19,17 @@ from cirloc_training.survey.alignment import (
     rough_offset,
 )
 from cirloc_training.survey.arrivals import Arrivals
-from cirloc_training.survey.track import Floats, Track
+from cirloc_training.survey.contradictions import Comparison, check_smoothness
+from cirloc_training.survey.dropouts import MAX_M_PER_S, leave_out, without_dropouts, without_frozen
+from cirloc_training.survey.track import Floats, Track, steps_m
 
 log = logging.getLogger(__name__)
 
 SAMPLE_BURSTS = 20_000
 TOLERANCE_M = 0.5
-STRETCH_S, STRETCH_BURSTS = 3.0, 20
 WARN_DOUBT_M, MAX_DOUBT_M = 0.03, 0.1
-MAX_UNEXPLAINED = 0.7
-
-_ADVICE = "check --tag, the track's unit and frame (--scale, --rotate-deg, --shift, --columns)"
+CRAWL_M_PER_S = 0.05
+MIN_MOVING_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,28 +54,106 @@ def label(
         0.1, 0.05 * LIGHT_M_PER_S / (site.radio.bandwidth_hz or site.radio.sample_rate_hz)
     )
 
+    limit_m = how.tolerance_m + min(how.tolerance_m, _offsets_doubt_m(recording))
+
+    _check_time_unit(track, float(np.ptp(utc_s)))
+    track = without_dropouts(track, site.positions)
+    if not how.keep_offset:
+        _check_movement(track)
+    clock, unique, labelled = _align(recording, utc_s, arrivals, track, how, scale_m)
+    cleaned = without_frozen(track, labelled)
+    if site.positions is not None and track.jumps_s:
+        cleaned = _without_wrong_pieces(cleaned, labelled, scale_m, limit_m)
+    if cleaned is not track:  # what was left out had pulled at the clock
+        track = cleaned
+        clock, unique, labelled = _align(recording, utc_s, arrivals, track, how, scale_m)
+
+    disagreement_m = None
+    if site.positions is None:
+        check_smoothness(labelled, track.at(labelled.time_s), how.tolerance_m)
+    else:
+        disagreement_m = Comparison.of(labelled, track, scale_m).check(limit_m)
+    # The labels' root mean square error counts, and a lag does no harm while the tag rests.
+    moving = np.mean(~track.rests(labelled.time_s))
+    _check_clock(clock, unique, track.speed_m_per_s * np.sqrt(moving))
+    return _apply(recording, track, clock(utc_s)), clock, disagreement_m
+
+
+def _offsets_doubt_m(recording: Recording) -> float:
+    """How far the reference tags disagree on the receivers' offsets, which is no track's fault."""
+    if recording.site.positions is None:
+        return 0.0
+    error_m = reference_errors_m(recording.site, calibrate([recording], [np.arange(0)]))
+    return float(np.nanmedian(error_m)) if np.isfinite(error_m).any() else 0.0
+
+
+def _align(
+    recording: Recording,
+    utc_s: Floats,
+    arrivals: Arrivals,
+    track: Track,
+    how: Labelling,
+    scale_m: float,
+) -> tuple[TrackClock, bool, Arrivals]:
+    """The track's clock, whether no other fits, and the calibrated arrivals that it labels."""
     clock, unique = TrackClock(how.offset_s or 0.0), True
     if not how.keep_offset:
         rough_s, unique = rough_offset(arrivals, track, how.offset_s)
         clock = TrackClock(rough_s)
     rows = _apply(recording, track, clock(utc_s))
-    if site.positions is not None:
-        delay_m = calibrate([recording], [rows]).offsets(site) * LIGHT_M_PER_S
+    if arrivals.receivers is not None:
+        delay_m = calibrate([recording], [rows]).offsets(recording.site) * LIGHT_M_PER_S
         arrivals = replace(arrivals, ranges=arrivals.ranges.less(delay_m[arrivals.ranges.receiver]))
     if not how.keep_offset:
         clock = fit_clock(arrivals, track, clock.offset_s, scale_m)
-        rows = _apply(recording, track, clock(utc_s))
+    arrivals = replace(arrivals, time_s=clock(arrivals.time_s))
+    return clock, unique, _labelled(arrivals, track)
 
-    position = track.at(clock(arrivals.time_s))
-    known = ~np.isnan(position[:, 0])
-    arrivals = replace(arrivals, time_s=clock(arrivals.time_s))[known]
-    disagreement_m = None
-    if site.positions is None:
-        _check_smoothness(arrivals, position[known], how.tolerance_m)
-    else:
-        disagreement_m = _check_places(arrivals, position[known], scale_m, how.tolerance_m)
-    _check_clock(clock, unique, track.speed_m_per_s)
-    return rows, clock, disagreement_m
+
+def _labelled(arrivals: Arrivals, track: Track) -> Arrivals:
+    known = ~np.isnan(track.at(arrivals.time_s)[:, 0])
+    if not known.any():
+        raise CirlocError(TOO_FEW)
+    return arrivals[known]
+
+
+def _without_wrong_pieces(
+    track: Track, arrivals: Arrivals, scale_m: float, limit_m: float
+) -> Track:
+    """After a jump, a tracker may go on in another frame. A mostly wrong track is refused later."""
+    arrivals = _labelled(arrivals, track)
+    comparison = Comparison.of(arrivals, track, scale_m)
+    piece = np.searchsorted(track.jumps_s, arrivals.time_s)
+    wrong = [
+        i for i in np.unique(piece) if not comparison.agrees(np.flatnonzero(piece == i), limit_m)
+    ]
+    if np.isin(piece, wrong).mean() > 0.5:
+        return track
+    lost = np.isin(np.searchsorted(track.jumps_s, track.time_s), wrong)
+    return leave_out(track, lost, "a jump parts from the rest and the arrival times contradict")
+
+
+def _check_time_unit(track: Track, captured_s: float) -> None:
+    """In a wrong unit of time, a track is endless and slow, or over in a moment."""
+    time_s, position = track.time_s[track.known], track.position[track.known]
+    step_m = steps_m(position).clip(max=1)  # or one wild row would be most of the way
+    crawled_m = step_m[step_m < CRAWL_M_PER_S * np.diff(time_s)].sum()
+    lasts_s = np.ptp(track.time_s)
+    slow = lasts_s > 10 * captured_s and crawled_m > max(1, 0.9 * step_m.sum())
+    if slow or lasts_s < min(captured_s / 10, step_m.sum() / MAX_M_PER_S):
+        raise CirlocError(
+            f"the track {'crawls' if slow else 'races'} for {lasts_s:,.1f} s, and the captures "
+            f"last {captured_s:,.0f} s; give the unit of its times with --time-unit or --rate-hz"
+        )
+
+
+def _check_movement(track: Track) -> None:
+    moving = ~track.rests(track.time_s[track.known])
+    if moving.sum() * np.median(np.diff(track.time_s)) < MIN_MOVING_S:
+        raise CirlocError(
+            "the track shows the tag only at rest, so its clock cannot be found. If the tag did "
+            "move, check --columns and --scale; if not, give --offset-s and --keep-offset"
+        )
 
 
 def _apply(recording: Recording, track: Track, track_s: Floats) -> NDArray[np.int64]:
@@ -105,49 +183,3 @@ def _check_clock(clock: TrackClock, unique: bool, speed_m_per_s: float) -> None:
         raise CirlocError(message)
     if doubt_m > WARN_DOUBT_M:
         log.warning(message)
-
-
-def _check_places(arrivals: Arrivals, position: Floats, scale_m: float, limit_m: float) -> float:
-    """The median, over stretches of the track, of how far the arrival times put the tag from it."""
-    if not len(position):
-        raise CirlocError(TOO_FEW)
-    fix, time_s = arrivals.fixes(position, 1.5 * scale_m), arrivals.time_s
-    gain = np.subtract(*(arrivals.likelihood(p, 1.5 * scale_m)[0] for p in (fix, position)))
-    count = min(len(time_s) // STRETCH_BURSTS, len(np.unique(time_s // STRETCH_S)))
-    stretches = np.array_split(np.arange(len(time_s)), max(1, count))
-    moves = np.array([np.median(fix[rows, :2] - position[rows, :2], axis=0) for rows in stretches])
-    gains = np.array([np.median(gain[rows]) for rows in stretches])
-    apart_m = np.linalg.norm(moves, axis=1)
-    # Where most paths are blocked, the fixes stray too, but then fit little better than the track.
-    # The fewer the receivers, the more easily a wrong place fits by chance.
-    heard = max(1, arrivals.ranges.heard.sum() / len(position))
-    typical_m = float(np.median(apart_m))
-    x, y = np.median(moves, axis=0)
-    if not typical_m <= limit_m * (1 if np.median(gains) > max(0.35, 3 / heard) else 3):
-        raise CirlocError(
-            f"the track contradicts the arrival times, which put the tag {typical_m:.2f} m from it "
-            f"(x {x:+.2f} m, y {y:+.2f} m; --tolerance-m is {limit_m:g}); {_ADVICE} and the "
-            "receivers' positions"
-        )
-    wrong = np.flatnonzero(apart_m > limit_m * np.where(gains > max(0.8, 8 / heard), 3, 12))
-    if len(wrong):
-        raise CirlocError(
-            f"the track contradicts the arrival times by up to {apart_m[wrong].max():.1f} m, in "
-            f"{len(wrong)} stretches between its times {time_s[stretches[wrong[0]][0]]:.1f} s and "
-            f"{time_s[stretches[wrong[-1]][-1]]:.1f} s. If the reference system was lost there, "
-            "delete those rows; if the tag was out of the antennas' sight, raise --tolerance-m"
-        )
-    if np.hypot(x, y) > 0.4 * limit_m:
-        log.warning("the arrival times put the tag x %+.2f m, y %+.2f m from the track", x, y)
-    return typical_m
-
-
-def _check_smoothness(arrivals: Arrivals, position: Floats, tolerance_m: float) -> None:
-    log.warning("the site gives no receiver positions, so the track's frame cannot be checked")
-    left_m, whole_m = (
-        np.nanmedian(np.abs(arrivals.residuals(p))) for p in (position, 0 * position)
-    )
-    if not left_m <= max(tolerance_m, MAX_UNEXPLAINED * whole_m):
-        raise CirlocError(
-            f"the track contradicts the arrival times: they do not follow it; {_ADVICE}"
-        )
