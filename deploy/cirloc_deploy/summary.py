@@ -71,22 +71,26 @@ def _bundle(bundle: Bundle) -> Facts:
 
 def _recording(path: Path) -> Facts:
     from cirloc_shared.recording import Recording  # an edge install has no h5py
+    from cirloc_training.clipping import clipped_counts
 
     with Recording(path) as recording:
         labels, facts, count = recording.labels, _site(recording.site), len(recording)
         heard, sparse, peaks = np.zeros(len(recording.site.names)), 0, []
+        clipped = np.zeros_like(heard)
         for rows, chunk in recording.chunks():
             heard += np.bincount(chunk.receiver, minlength=len(heard))
+            clipped += clipped_counts(chunk, recording.site)
             sparse += int(np.sum(chunk.link_count < 3))
             some = chunk[rows % (count // LEVEL_BURSTS + 1) == 0]
             peak = np.hypot(*some.windows.T, dtype=np.float64).max(axis=0)
             peaks.append(np.where(some.heard, some.dense(peak), np.nan))
         reference = recording.reference
     levels = nan_median(np.concatenate(peaks), 0)
-    for row, total, level in zip(facts["receivers"], heard, levels, strict=True):
+    for row, total, level, cut in zip(facts["receivers"], heard, levels, clipped, strict=True):
         row |= {
             "heard_share": total / count,
             "peak_db": 20 * np.log10(level) if level > 0 else None,
+            "clipped_share": cut / max(total, 1),
         }
     position, segment = labels.position, labels.segment
     return {

@@ -162,6 +162,12 @@ class _Screen:
         size = np.abs(taps).T.copy()
         peak, noise = size.max(axis=0), (self._block_means @ size).min(axis=0)
         # Clipping lifts side lobes over the threshold, and so moves the first path by metres.
-        values = np.abs(parts.reshape(len(cir), 2 * cir.shape[1]).T, order="C")
-        clipped = (values == values.max(axis=0)).sum(0, np.uint16) >= _CLIPPED
-        return taps, size, peak, noise, (peak > OVER_NOISE * noise) & (peak < np.inf) & ~clipped
+        usable = (peak > OVER_NOISE * noise) & (peak < np.inf) & ~has_flat_peak(parts)
+        return taps, size, peak, noise, usable
+
+
+def has_flat_peak(cir: Cir) -> NDArray[np.bool_]:
+    """[window], whether several values are the largest, as they are when it is clipped."""
+    parts = np.ascontiguousarray(cir, np.float32)
+    values = np.abs(parts.reshape(len(cir), 2 * cir.shape[1]).T, order="C")
+    return np.asarray((values == values.max(axis=0)).sum(0, np.uint16) >= _CLIPPED)

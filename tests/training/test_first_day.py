@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
+from cirloc_deploy.summary import summarize
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
 from cirloc_shared.recording import Recording
@@ -153,6 +154,17 @@ def test_a_recording_that_cannot_give_offsets_gets_one_message(tmp_path, name, m
     said = refusal("cirloc", "survey-free", tmp_path / "traffic.h5", "--out", tmp_path / "b")
     assert message in said and len(said.splitlines()) == 1
     assert not (tmp_path / "b").exists()
+
+
+def test_a_clipped_receiver_is_named(tmp_path, caplog):
+    with h5py.File(path := traffic(tmp_path / "traffic.h5"), "r+") as file:
+        for group in (file, file["reference"]):
+            group["cir"][:, 2] = group["cir"][:, 2].clip(-100, 100)
+    first_day(path, tmp_path / "bundle")
+    assert "clipped at receiver 2; lower" in caplog.text
+    shares = [row["clipped_share"] for row in summarize(path)["receivers"]]
+    assert shares.pop(2) > 0.5
+    assert max(shares) < 0.01
 
 
 @pytest.mark.skipif(not DATA.exists(), reason="the reference data is absent")

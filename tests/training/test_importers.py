@@ -60,8 +60,9 @@ def fraunhofer(order=slice(None), **changes):
         fraunhofer(),
         fraunhofer([7, 0, 3, 5, 1, 6, 4, 2]),
         fraunhofer(B_ID=np.array([0, 0, 0, 1, 1, 0, 0, 0])),
+        fraunhofer(A_ID=np.array([2, 7, 10, 2, 10, 2, 7, 10], "S4")),
     ],
-    ids=["plain", "shuffled", "ids that come round again"],
+    ids=["plain", "shuffled", "ids that come round again", "numbers as text"],
 )
 def test_fraunhofer_rows_become_bursts(tmp_path, datasets):
     source, out = save(tmp_path / "in.h5", datasets), tmp_path / "out.h5"
@@ -79,6 +80,17 @@ def test_fraunhofer_rows_become_bursts(tmp_path, datasets):
     np.testing.assert_allclose(start_s, [-1e-9, 4e-9, 7e-9], atol=1e-11)
     assert recording.truth().tolist() == [[5, -5, 1.5], [6, -6, 1.5], [7, -7, 1.5]]
     assert recording.labels.time_s.tolist() == [0, 0.25, 0.5]
+
+
+@pytest.mark.parametrize("kind", ["S8", h5py.string_dtype()])
+def test_fraunhofer_anchors_may_have_names(tmp_path, kind):
+    names = np.array([[f"AN{letter} "] for letter in "CABCBCAB"], kind)
+    import_fraunhofer(
+        save(tmp_path / "in.h5", fraunhofer(A_ID=names)), tmp_path / "out.h5", 1e9, "m"
+    )
+    recording, bursts = whole(tmp_path / "out.h5")
+    assert recording.site.names == ("ANA", "ANB", "ANC")
+    assert bursts.cir[0, :, 0, 0].tolist() == [507, 510, 502]
 
 
 @pytest.mark.parametrize(

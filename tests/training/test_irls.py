@@ -77,11 +77,21 @@ def deafen_a_receiver(file):
     file["reference/heard"][:, 2] = False
 
 
+def clip_a_receiver(file):
+    file["reference/cir"][:, 2] = (1e3 * file["reference/cir"][:, 2]).clip(-2047, 2047)
+
+
+def silence_a_receiver(file):
+    file["reference/cir"][:, 2] = np.sign(file["reference/cir"][:, 2])
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
         (lambda file: file.pop("reference"), "no bursts of reference tags"),
         (deafen_a_receiver, "no reference tag is heard by receiver"),
+        (clip_a_receiver, "clipped at receiver 2.*lower the receiver's gain"),
+        (silence_a_receiver, "receiver 2 hold no signal"),
         (move_a_receiver, "disagrees with the others"),
     ],
 )

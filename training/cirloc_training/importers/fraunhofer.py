@@ -1,6 +1,7 @@
 """The HDF5 layout of Fraunhofer IIS's fingerprinting data sets: a row per burst and anchor."""
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def import_fraunhofer(
         radio = Radio(sample_rate_hz, sample_rate_hz, file.taps)
         halvings = max(0, math.ceil(-math.log2(TICK_S * sample_rate_hz)))
         radio = replace(radio, tick_rate_hz=sample_rate_hz * 2**halvings)
-        ids, receiver = np.unique(file.ids("A_ID"), return_inverse=True)
+        ids, receiver = np.unique(file.anchors(), return_inverse=True)
         if not 3 <= len(ids) <= MAX_RECEIVERS:
             raise CirlocError(f"{source}: A_ID has {len(ids)} anchors, not 3 to {MAX_RECEIVERS}")
         own = Site(radio, tuple(Receiver(str(each)) for each in ids.tolist()))
@@ -100,6 +101,24 @@ class _File:
         self._require((values % 1 == 0) & (np.abs(values) < 2.0**63), name, "is not a whole number")
         return values.astype(np.int64)
 
+    def anchors(self) -> NDArray[Any]:
+        """[row] whole numbers, or the anchors' names where the file has text."""
+        data = self._column("A_ID", "iufSO")
+        if data.dtype.kind in "iuf":
+            return self.ids("A_ID")
+        if not h5py.check_string_dtype(data.dtype):
+            raise CirlocError(f"{self._path}: A_ID holds neither numbers nor text")
+        texts, row = np.unique(data[...].ravel(), return_inverse=True)
+        try:
+            names = [text.decode().strip() for text in texts]
+        except UnicodeDecodeError as error:
+            raise CirlocError(f"{self._path}: A_ID is not text in UTF-8") from error
+        self._require(np.array(names)[row] != "", "A_ID", "is empty")
+        # Numbers that are written as text keep the order of numbers.
+        plain = all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in names)
+        anchors: NDArray[Any] = np.array(list(map(int, names)) if plain else names)[row]
+        return anchors
+
     def cir(self, rows: slice) -> Cir:
         cir = np.stack([part[rows] for part in self._parts], axis=2)
         if cir.dtype != np.int16:
@@ -109,19 +128,22 @@ class _File:
         return cir
 
     def _values(self, name: str) -> NDArray[Any]:
-        nested = len(getattr(self._file.get(self.names.get(name, name)), "shape", None) or ()) == 2
-        values: NDArray[Any] = self._dataset(name, (self.rows, 1)[: 1 + nested])[...].ravel()
+        values: NDArray[Any] = self._column(name, "iuf")[...].ravel()
         self._require(np.isfinite(values), name, "is NaN or infinite")
         return values
 
-    def _dataset(self, name: str, shape: tuple[int | None, ...]) -> Any:
+    def _column(self, name: str, kinds: str) -> Any:
+        nested = len(getattr(self._file.get(self.names.get(name, name)), "shape", None) or ()) == 2
+        return self._dataset(name, (self.rows, 1)[: 1 + nested], kinds)
+
+    def _dataset(self, name: str, shape: tuple[int | None, ...], kinds: str = "iuf") -> Any:
         if name not in self.names:
             raise CirlocError(
                 f"{self._path} has no dataset {name}, so it is not in the Fraunhofer layout; "
                 f"it has {', '.join(self.names.values()):.200}"
             )
         try:
-            return checked_dataset(self._file, self.names[name], shape, "iuf")
+            return checked_dataset(self._file, self.names[name], shape, kinds)
         except CirlocError as error:
             raise CirlocError(f"{self._path}: {error}") from error
 

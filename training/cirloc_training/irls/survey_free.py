@@ -15,9 +15,10 @@ from cirloc_shared.errors import CirlocError
 from cirloc_shared.files import atomic, check_output
 from cirloc_shared.preparation import Preparation
 from cirloc_shared.recording import Reference
-from cirloc_shared.site import listed
+from cirloc_shared.site import Site, listed
 from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 from cirloc_training.calibration import calibrate, ranges_m, reference_errors_m
+from cirloc_training.clipping import ADVICE, mostly_clipped
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.ranges import Matrix
 
@@ -45,6 +46,7 @@ def survey_free(
             raise CirlocError(f"{source} has no bursts of reference tags, which give the offsets")
         calibration = calibrate([recording], [np.arange(0)])
     if deaf := [name for name in site.names if name not in calibration.offset_s]:
+        _explain_useless_windows(source, site, reference, deaf)
         raise CirlocError(
             f"{source}: no reference tag is heard by receiver {listed(deaf)}, so its timing "
             "offset is unknown; add a reference tag in its sight"
@@ -79,6 +81,22 @@ def survey_free(
     with atomic(out, force, MANIFEST) as draft:
         Bundle(manifest, files).write(draft)
     return manifest
+
+
+def _explain_useless_windows(
+    source: Path, site: Site, reference: Reference, names: list[str]
+) -> None:
+    """Refuse with the cause, if any of these receivers did report the reference tags."""
+    if clipped := mostly_clipped(reference.measurements, site):
+        raise CirlocError(
+            f"{source}: the reference tags' signal is clipped at receiver {listed(clipped)}, so "
+            f"it cannot be timed; {ADVICE}"
+        )
+    if noisy := [name for name in names if site.index(name) in reference.measurements.receiver]:
+        raise CirlocError(
+            f"{source}: the reference tags' windows of receiver {listed(noisy)} hold no signal "
+            "above the noise, or no other receiver's do; check antennas, cables and gain"
+        )
 
 
 def _test_vectors(bundle: Bundle, reference: Reference, receivers: Matrix) -> TestVectors:

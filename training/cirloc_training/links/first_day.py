@@ -1,5 +1,6 @@
 """`cirloc survey-free`: the default model for a site, in seconds and without TensorFlow."""
 
+import logging
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ from cirloc_shared.litert import Runner, output_scale
 from cirloc_shared.recording import Measurements
 from cirloc_shared.site import Site, listed
 from cirloc_shared.site_changes import carried_over, unmoved
+from cirloc_training.clipping import ADVICE, mostly_clipped
 from cirloc_training.free_clocks import open_recording
 from cirloc_training.labelled import require_near_origin
 from cirloc_training.links import shipped
@@ -30,6 +32,8 @@ from cirloc_training.links.site_calibration import (
 )
 from cirloc_training.locate import Chain
 from cirloc_training.self_checks import with_test_vectors
+
+log = logging.getLogger(__name__)
 
 
 def first_day(
@@ -55,6 +59,9 @@ def first_day(
         tag = recording.labels.tag[rows := np.sort(rows)]
         traffic = Measurements.concatenate([chunk for _, chunk in recording.chunks(rows)])
 
+    kinds = [traffic, *(bursts for bursts, _ in references)]
+    if clipped := sorted({name for bursts in kinds for name in mostly_clipped(bursts, site)}):
+        log.warning("the signal is clipped at receiver %s; %s", listed(clipped), ADVICE)
     bundle = shipped_bundle(site, traffic) if earlier is None else _carried_over(earlier, site)
     if height_m is not None:
         bundle = Bundle(replace(bundle.manifest, height_m=height_m), bundle.files)

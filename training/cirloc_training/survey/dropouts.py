@@ -90,7 +90,7 @@ def leave_out(track: Track, lost: Mask, reason: str) -> Track:
 
 def _places(track: Track) -> int:
     """How many rows are known, not counting repeats."""
-    return 1 + np.count_nonzero(steps_m(track.position[track.known]))
+    return 1 + int(np.count_nonzero(steps_m(track.position[track.known])))
 
 
 def _outside(track: Track, receivers: Floats) -> Mask:
@@ -141,7 +141,8 @@ def _held(time_s: Floats, position: Floats) -> Mask:
     """The repeats of a pose that the track leaves faster than it moves."""
     moved = steps_m(position) > 0
     run = _pieces(moved)
-    return np.append(False, ~moved) & np.isin(run, run[:-1][_jumps(time_s, position, 1.5)])
+    left = np.isin(run, run[:-1][_jumps(time_s, position, 1.5)])
+    return np.asarray(np.append(False, ~moved) & left)
 
 
 def _excursions(time_s: Floats, position: Floats) -> Mask:

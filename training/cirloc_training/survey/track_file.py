@@ -112,7 +112,7 @@ def _in_site_frame(table: Export, axes: list[int], points: Floats, form: TrackFo
     position[:, : len(axes)] = points * [form.scale or unit or usual for unit in stated]
     for axis, name in enumerate((form.columns or ())[1:]):
         position[:, axis] *= -1 if name.startswith("-") else 1
-    for axis in np.flatnonzero(np.isnan(position).all(axis=0)):
+    for axis in np.flatnonzero(np.isnan(position).all(axis=0)).tolist():
         if axis < 2:
             raise CirlocError(f"{table.path}: column {table.layout.header[axes[axis]]!r} is empty")
         if form.height_m is None:
