@@ -90,6 +90,6 @@ class Epochs(Columns):
         across = (xx + yy - np.hypot(xx - yy, 2 * xy)) / 2
         return np.asarray(across <= MIN_BREADTH**2 * self.heard.sum(axis=1))
 
-    def metres(self, position: NDArray[np.float32]) -> NDArray[np.float64]:
+    def metres(self, position: NDArray[np.floating]) -> NDArray[np.float64]:
         """[epoch, 3] positions in the site's coordinates."""
-        return self.centre_m + position * self.spread_m[:, None]
+        return np.asarray(self.centre_m + position * self.spread_m[:, None])

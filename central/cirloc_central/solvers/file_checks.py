@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cirloc_central.solvers import UNITS_M
 from cirloc_central.solvers.refit import Floats
-from cirloc_central.solvers.solver import Solver
+from cirloc_central.solvers.solver import MAX_METRES, Solver
 from cirloc_shared.calibration import nan_median
 
 JUDGED_EPOCHS = 300
@@ -106,7 +106,8 @@ class Checker:
         if (spare < 0).all():
             return None
         range_m = range_m[spare >= min(spare.max(), 1)][:JUDGED_EPOCHS]
-        variation_m = nan_median(np.abs(range_m - nan_median(range_m, 1)[:, None]), 1)
+        range_m = range_m - nan_median(range_m, 1)[:, None]
+        variation_m = nan_median(np.abs(range_m), 1)
         spread_m = np.sqrt(self.anchors_m.var(axis=0).sum())
         impossible = np.median(variation_m) > IMPOSSIBLE * spread_m > 0
         as_given = self._unexplained(range_m)
@@ -132,6 +133,7 @@ class Checker:
 
     def _unexplained(self, range_m: Floats) -> float:
         """The share of the differences between ranges that a usual epoch's position leaves."""
+        range_m = np.clip(range_m, -MAX_METRES, MAX_METRES)
         found = Solver("cauchy")(self.anchors_m, range_m, self.height_m)
         left_m, whole_m = (
             np.nansum(np.abs(values - nan_median(values, 1)[:, None]), axis=1)

@@ -111,7 +111,7 @@ class PooledSolver:
 
     def _opinions(self, range_m: Floats, found: Solutions) -> _Opinions:
         epochs, position = self._framed(range_m, found)
-        scale = FIT_SCALE_M / epochs.spread_m
+        scale = FIT_SCALE_M / epochs.spread_m.astype(float)
         near = _Opinions(epochs, position, refit(epochs, position, scale))
         if not self._often_outside:
             return near
