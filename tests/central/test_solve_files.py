@@ -174,10 +174,11 @@ def test_a_row_for_each_range_gives_the_same_positions(tmp_path, order):
         if not np.isnan(value)
     ]
     expected = Run(tmp_path, wide(ranges), *HEIGHT)
+    rows[1][1] = "P"
     if order == "by anchor":
         rows.sort(key=lambda row: row[2])
     run = Run(tmp_path, text(["time", "tag", "anchor", "range", "rssi"], rows), *HEIGHT)
-    epoch = [2 * int(float(row["time"])) + "pq".index(row["tag"]) for row in run.rows]
+    epoch = [2 * int(float(row["time"])) + "pq".index(row["tag"].lower()) for row in run.rows]
     assert sorted(epoch) == list(range(40))
     np.testing.assert_allclose(run.position, expected.position[epoch], atol=0.001)
 

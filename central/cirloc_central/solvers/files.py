@@ -107,10 +107,11 @@ def solve_files(
 
 def _height(anchors: Anchors, options: Options) -> tuple[float | None, list[str]]:
     """The tag's z if it is known, and a note of what is assumed about it."""
+    notes = [] if anchors.has_z else [f"{anchors.path} has no z, so the anchors are at z = 0"]
     if options.height_m is not None or options.above:
-        return options.height_m, []
+        return options.height_m, notes
     if not anchors.has_z:
-        return 0.0, [f"{anchors.path} has no z, so anchors and tag are taken to be at z = 0"]
+        return 0.0, [f"{notes[0]}, and so is the tag unless you give --height"]
     variance = anchors.position_m.var(axis=0)
     if variance[2] > LEVEL**2 * variance.sum():
         return None, []

@@ -169,7 +169,8 @@ def _epochs(
     """An order of the rows that keeps each epoch together, and where in it an epoch begins."""
 
     def codes(column: str) -> NDArray[np.int64]:
-        return np.asarray(pc.dictionary_encode(chunk.text(column)).indices, np.int64)
+        folded = pc.utf8_lower(pc.utf8_normalize(chunk.text(column), "NFKC"))
+        return np.asarray(pc.dictionary_encode(folded).indices, np.int64)
 
     column = next(iter(labels.values()))  # the epoch, or else the time
     chunk.require(np.asarray(pc.not_equal(chunk.text(column), "")), [column], "is empty")
