@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -236,7 +237,8 @@ class Site:
         known = {group.name for group in self.groups} | set(self.tag_groups.values())
         spellings: dict[str, str] = {}
         for name in sorted(known):
-            first = spellings.setdefault(name.strip().casefold(), name)
+            plain = unicodedata.normalize("NFKC", name).strip(" .,;").casefold()
+            first = spellings.setdefault(plain, name)
             require(first == name, "groups", f"{first!r} is also spelt {name!r}; choose one")
         for index, zone in enumerate(self.zones):
             for name in zone.groups:

@@ -139,6 +139,7 @@ def test_zones_groups_and_floors_survive_json_and_leave_no_trace_when_absent():
         ("zones", {"polygon": SQUARE, "groups": ["poeple"]}, "no tag has the group 'poeple'"),
         ("zones", {"polygon": SQUARE, "name": ""}, "1 to 64 printable"),
         ("groups", {"name": "People"}, "also spelt"),
+        ("groups", {"name": "\N{FULLWIDTH LATIN SMALL LETTER P}eople."}, "also spelt"),
         ("groups", {"keep_days": 0}, "keep_days: must be above 0"),
         ("floors", {"plan": "a.pdf"}, ".png or an .svg"),
         ("floors", {"plan": "a.png"}, "corners: this key is missing"),
