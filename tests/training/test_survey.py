@@ -22,10 +22,11 @@ from cirloc_training.survey.alignment import fit_clock
 from cirloc_training.survey.arrivals import Arrivals
 from cirloc_training.survey.contradictions import Comparison
 from cirloc_training.survey.dropouts import without_dropouts
-from cirloc_training.survey.labelling import Labelling
+from cirloc_training.survey.labelling import Labelling, label
 from cirloc_training.survey.merge import merge
 from cirloc_training.survey.track import Track
 from cirloc_training.survey.track_file import TrackFormat, read_track
+from tests.support import DATA
 from tests.surveys import UTC_S, changed, write_captures, write_track
 
 # The counter wraps every 10.5 s.
@@ -171,6 +172,21 @@ def test_only_dropouts_are_left_out_at_any_rate_and_jitter(seed):
     found = ~without_dropouts(Track(time_s, position, 2), SITE.positions).known
     assert found[lost].all()
     assert found[~lost].mean() < 0.1
+
+
+def test_a_logger_may_be_faster_than_its_tracker():
+    time_s = np.arange(2000) / 100
+    logged = walk(2 * time_s[::25].repeat(25))
+    track = without_dropouts(Track(time_s, logged, 0.1), SITE.positions)
+    assert np.abs(track.position - walk(2 * time_s))[:-25].max() < 0.02
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="the reference data is absent")
+def test_reference_tags_among_echoes_refuse_no_right_track():
+    with Recording(DATA / "plant" / "survey.h5") as recording:
+        track = Track(recording.labels.time_s, recording.truth(), 1.0)
+        rows, _, _ = label(recording, 0.0, Labelling(track, keep_offset=True))
+        assert len(rows) > 0.99 * len(recording)
 
 
 @pytest.mark.parametrize("up_m", [-1.5, 1.5])

@@ -59,14 +59,16 @@ class Comparison:
         clear = np.median(gains) > max(0.35, 3 / self._heard) and len(stretches) > 1
         return bool(np.median(np.linalg.norm(moves, axis=1)) <= limit_m * (1 if clear else 3))
 
+    def typical(self) -> tuple[float, Floats]:
+        """How far the median stretch is from the arrival times, and the median move in x and y."""
+        moves, _ = self._medians(self._stretches(self._counted(np.arange(len(self.position)))))
+        return float(np.median(np.linalg.norm(moves, axis=1))), np.median(moves, axis=0)
+
     def check(self, limit_m: float) -> float:
         """Refuse a wrong track, or return how far its median stretch is from the arrival times."""
-        every = np.arange(len(self.position))
-        moves, _ = self._medians(self._stretches(self._counted(every)))
-        typical_m = float(np.median(np.linalg.norm(moves, axis=1)))
-        x, y = np.median(moves, axis=0)
+        typical_m, (x, y) = self.typical()
         self._check_height(limit_m)
-        if not self.agrees(every, limit_m):
+        if not self.agrees(np.arange(len(self.position)), limit_m):
             raise CirlocError(
                 f"the track contradicts the arrival times, which put the tag {typical_m:.2f} m "
                 f"from it (x {x:+.2f} m, y {y:+.2f} m; --tolerance-m allows {limit_m:.2f} m); "

@@ -28,12 +28,15 @@ SHORT_S = 1.0
 """So short a piece between two jumps cannot be checked against the arrival times."""
 PART_S, PART_BURSTS = 0.3, 5
 MIN_CHANGE_M = 0.2
+MAX_HOLD_S = 1.1
+"""A tracker measures at least once a second, so a longer repeat is a rest or a dropout."""
 
 Mask = NDArray[np.bool_]
 
 
 def without_dropouts(track: Track, receivers: Floats | None) -> Track:
     """Leave out what the track's own shape shows to be wrong, and note the jumps that remain."""
+    track = _without_stairs(track)
     places = _places(track)
     if receivers is not None:
         track = leave_out(track, _outside(track, receivers), "lie far outside the site")
@@ -91,6 +94,18 @@ def leave_out(track: Track, lost: Mask, reason: str) -> Track:
 def _places(track: Track) -> int:
     """How many rows are known, not counting repeats."""
     return 1 + int(np.count_nonzero(steps_m(track.position[track.known])))
+
+
+def _without_stairs(track: Track) -> Track:
+    """A logger that is faster than its tracker repeats every pose. Interpolate those repeats."""
+    time_s, new = track.time_s, np.append(True, steps_m(track.position) != 0)
+    held_s = np.diff(time_s[new])
+    if not len(held_s) or np.median(np.diff(np.flatnonzero(new))) < 2:
+        return track
+    if (usual_s := np.median(held_s)) > MAX_HOLD_S:
+        return track
+    between = Track(time_s[new], track.position[new], 1.6 * usual_s).at(time_s)
+    return replace(track, position=np.where(np.isnan(between), track.position, between))
 
 
 def _outside(track: Track, receivers: Floats) -> Mask:

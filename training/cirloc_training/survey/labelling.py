@@ -123,6 +123,8 @@ def _without_wrong_pieces(
     """After a jump, a tracker may go on in another frame. A mostly wrong track is refused later."""
     arrivals = _labelled(arrivals, track)
     comparison = Comparison.of(arrivals, track, scale_m)
+    # Echoes are worse in some parts of a site, so a piece must also stand out from the whole.
+    limit_m = float(np.clip(3 * comparison.typical()[0], limit_m, 3 * limit_m))
     piece = np.searchsorted(track.jumps_s, arrivals.time_s)
     wrong = [
         i for i in np.unique(piece) if not comparison.agrees(np.flatnonzero(piece == i), limit_m)

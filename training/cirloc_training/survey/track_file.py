@@ -141,6 +141,8 @@ def _times(table: Export, chunk: Chunk, column: int, form: TrackFormat) -> tuple
     cells = pc.replace_substring(cells, ",", ".")
     if first[4:5] != "-":
         return _times_of_day(chunk, column, pc.extract_regex(cells, _TIME_OF_DAY)), True
+    dated = pc.match_substring_regex(cells, r"^\d{4}-")
+    chunk.require(np.asarray(dated), [column], "is not a time such as 2031-05-17T09:30:00.250Z")
     # A time with no zone is read as UTC. The offset that this leaves is found like any other.
     zone = "UTC" if any(mark in first[10:] for mark in "Z+-") else None
     try:
