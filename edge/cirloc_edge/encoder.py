@@ -13,7 +13,7 @@ from cirloc_shared.litert import Runner
 from cirloc_shared.preparation import Prepared
 from cirloc_shared.timebase import TimeBase
 
-BLOCK_TAPS = 32768
+BLOCK_TAPS = 65536
 """Windows are prepared in blocks of this many taps, which stay in the processor's cache."""
 
 
@@ -70,10 +70,8 @@ class Encoder:
             return prepared, np.empty((len(cir), 0))
         inputs = prepared.inputs
         if len(self.radio):
-            shape = len(cir), len(self.radio)
-            inputs = inputs | {
-                "radio": np.broadcast_to(self.radio, shape) if radio is None else radio
-            }
+            radio = self.radio[None].repeat(len(cir), axis=0) if radio is None else radio
+            inputs = inputs | {"radio": radio}
         return prepared, self._run(**inputs)["latents"]
 
     def _check(self, receiver: str) -> None:

@@ -97,11 +97,13 @@ class LinkPreparer:
         size = np.abs(taps).T.copy()
         peak, blocks = size.max(axis=0), self._block_means @ size
 
-        noisy = np.flatnonzero(blocks.min(axis=0) > tones.HARMLESS * peak)
+        noisy = (blocks.min(axis=0) > tones.HARMLESS * peak).nonzero()[0]
         if len(noisy) and len(size) >= tones.LEAST_TAPS:
-            taps[noisy] -= tones.find(taps[noisy], blocks[:, noisy].min(axis=0))
-            size[:, noisy] = cleaned = np.abs(taps[noisy]).T
-            peak[noisy], blocks[:, noisy] = cleaned.max(axis=0), self._block_means @ cleaned
+            rows, found = tones.find(taps[noisy], blocks[:, noisy].min(axis=0))
+            if len(rows := noisy[rows]):
+                taps[rows] -= found
+                size[:, rows] = cleaned = np.abs(taps[rows]).T
+                peak[rows], blocks[:, rows] = cleaned.max(axis=0), self._block_means @ cleaned
 
         noise = blocks.min(axis=0)
         if len(size) <= SHORT_TAPS:

@@ -52,7 +52,7 @@ def test_one_pause_or_a_long_network_leaves_the_period():
 
 
 @pytest.mark.parametrize(
-    ("receivers", "positions", "period_ns"), [(12, 25_000, LEAST_PERIOD_NS), (1024, 0, 128 * 10**6)]
+    ("receivers", "positions", "period_ns"), [(12, 25_000, LEAST_PERIOD_NS), (200, 0, 28 * 10**6)]
 )
 def test_the_period_suits_the_site(receivers, positions, period_ns):
     assert periods_ns([1] * 5, receivers, positions)[-1] == period_ns

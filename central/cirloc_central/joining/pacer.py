@@ -6,10 +6,10 @@ USUAL_NS = 14_000_000
 """The longest period that gets a position to its subscriber in about 20 ms."""
 CROWDED_POSITIONS = 8000
 """With more between two updates, the rounds take some of that time, and the period is less."""
-STREAM_NS = 125_000
-"""Each receiver adds this to the period, so that no site sends over 8,000 batches a second."""
+STREAM_NS = 140_000
+"""Each receiver adds this to the period, so that a site sends about 7,000 batches a second."""
 SLOWEST_NS = 8 * LEAST_PERIOD_NS
-"""A server that falls behind lengthens the period up to this."""
+"""The longest period. A batch cannot span much more; see `wire.MAX_SPAN`."""
 BEHIND_UPDATES, CALM_UPDATES = 2, 4
 """In a row, before the period is doubled or halved."""
 CREEP_NS = 500_000
@@ -17,7 +17,7 @@ CREEP_NS = 500_000
 
 
 def usual_period_ns(receivers: int, crowded: bool = False) -> int:
-    return max(LEAST_PERIOD_NS if crowded else USUAL_NS, receivers * STREAM_NS)
+    return max(LEAST_PERIOD_NS if crowded else USUAL_NS, min(receivers * STREAM_NS, SLOWEST_NS))
 
 
 class Pacer:

@@ -24,7 +24,7 @@ from cirloc_shared.console import EXISTING, Command, json_option
     "other number is a plant with the shipped model, in which about 12 hear each burst.",
 )
 @click.option("--rate", type=click.FloatRange(100, 90_000), default=50_000, help="Bursts a second.")
-@click.option("--tags", type=click.IntRange(1, 65_536), default=144)
+@click.option("--tags", type=click.IntRange(1, 64_000), default=144)
 @click.option("--seconds", type=click.FloatRange(1, 600), default=60, help="Of the server's run.")
 @json_option
 def command(

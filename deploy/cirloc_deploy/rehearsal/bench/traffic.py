@@ -63,13 +63,13 @@ class Traffic:
         self.base, self.pool = TimeBase.of(site.radio), pool
         self.spacing = self.base.ticks(1 / rate_hz)
         self._bursts_a_lap = math.ceil(rate_hz / tags) * tags
-        self._lap = self._bursts_a_lap * self.spacing
-        self._drift = np.random.default_rng(0).uniform(-DRIFT, DRIFT, len(site.names)).tolist()
+        self.lap = self._bursts_a_lap * self.spacing
+        self.drift = np.random.default_rng(0).uniform(-DRIFT, DRIFT, len(site.names)).tolist()
 
         number = np.arange(self._bursts_a_lap)
         parts, starts = [pool.bursts[self.pool_rows(number)]], [(number + 0.5) * self.spacing]
         parts[0].tag[:] = FIRST_TAG + number % tags
-        turns = np.arange(int(self._lap / self.base.rate_hz * REFERENCE_HZ))
+        turns = np.arange(int(self.lap / self.base.rate_hz * REFERENCE_HZ))
         for index, own in enumerate(pool.references):
             parts.append(own[turns % len(own)])
             starts.append((turns + index / len(pool.references)) * self.base.rate_hz / REFERENCE_HZ)
@@ -79,18 +79,8 @@ class Traffic:
         links = Records(bursts.tag[burst], t_cir, bursts.latents[burst, slot])
         order = np.lexsort((t_cir, receiver))
         edges = receiver[order].searchsorted(np.arange(1, len(site.names)))
-        self._records = [links[rows] for rows in np.split(order, edges)]
+        self.heard = [links[rows] for rows in np.split(order, edges)]  # in a lap, by receiver
 
     def pool_rows(self, number: NDArray[np.int64]) -> NDArray[np.int64]:
         """Which of the pool's bursts these are."""
         return number % self._bursts_a_lap % len(self.pool.bursts)
-
-    def records(self, receiver: int, since: int, until: int) -> Records:
-        """What a receiver heard in that span of fine ticks."""
-        own, parts = self._records[receiver], []
-        drifted = round(self._drift[receiver] * since)
-        for start in range(since - since % self._lap, max(until, since + 1), self._lap):
-            rows = slice(*own.t_cir.searchsorted((since - start, until - start)).tolist())
-            t_cir = own.t_cir[rows] + (start + drifted)
-            parts.append(Records(own.tag[rows], t_cir, own.latents[rows]))
-        return Records.concatenate(parts)
