@@ -131,10 +131,14 @@ class Engine:
         for sender in self.assembler.settle(stored):
             self.sessions[sender].owes_ack = True
 
-    def tidy(self, now_ns: int) -> None:
-        """Set the pace, and end what has timed out. Call it about twice a second."""
+    def tidy(self, now_ns: int, cpu_share: float = 0.0) -> None:
+        """Set the pace, and end what has timed out. Call it about twice a second.
+
+        `cpu_share` is how much of a core the server has used since the last call.
+        """
         lag_ns = max((each.lag_ns for each in self.assembler.progress.values()), default=0)
-        if self.pacer.update(len(self.current.names), self.assembler.counts.published, lag_ns):
+        published = self.assembler.counts.published
+        if self.pacer.update(len(self.current.names), published, lag_ns, cpu_share):
             for session in self.sessions.values():
                 session.send_ack()
         changed_ns = max(self._replaced_ns.values(), default=0)

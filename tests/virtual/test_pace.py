@@ -34,10 +34,11 @@ def test_a_resting_agent_that_missed_a_burst_is_asked_and_not_waited_for():
         assert waits_s(simulate(FEW_TAGS)).max() > 0.1
 
 
-def periods_ns(lags_ms, receivers=12, positions=0):
+def periods_ns(lags_ms, receivers=12, positions=0, cpu_shares=None):
     pacer, periods = Pacer(receivers), []
     for update, lag_ms in enumerate(lags_ms, 1):
-        pacer.update(receivers, update * positions, lag_ms * 10**6)
+        cpu_share = cpu_shares[update - 1] if cpu_shares else 0
+        pacer.update(receivers, update * positions, lag_ms * 10**6, cpu_share)
         periods.append(pacer.period_ns)
     return periods
 
@@ -45,6 +46,11 @@ def periods_ns(lags_ms, receivers=12, positions=0):
 def test_a_server_that_falls_behind_slows_the_agents_until_it_has_caught_up():
     periods = periods_ns([1] * 4 + [300] * 6 + [1] * 16)
     assert (periods[3], periods[9], periods[-1]) == (USUAL_NS, SLOWEST_NS, USUAL_NS)
+
+
+def test_a_busy_processor_doubles_the_period_once_and_it_does_not_swing():
+    periods = periods_ns([1] * 30, cpu_shares=[0.9] * 10 + [0.5] * 10 + [0.2] * 10)
+    assert set(periods[1:20]) == {2 * USUAL_NS} == {2 * periods[-1]}
 
 
 def test_one_pause_or_a_long_network_leaves_the_period():

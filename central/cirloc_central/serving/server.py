@@ -155,8 +155,10 @@ class Server:
     async def _watch(self) -> None:
         saved, saving = self._engine.current.drift.drift_m.tolist(), None
         while True:
+            since_s, used_s = time.monotonic(), time.process_time()
             await self._pause(MONITOR_S)
-            self._engine.tidy(time.monotonic_ns())
+            cpu_share = (time.process_time() - used_s) / (time.monotonic() - since_s)
+            self._engine.tidy(time.monotonic_ns(), cpu_share)
             if self._history:
                 self._history.site = self._engine.current.manifest.site
             self._monitor.update(time.monotonic_ns())

@@ -81,6 +81,7 @@ async def serve(path: Path, options: Options) -> None:
         if options.metrics:
             stack.callback(MetricsServer(options.metrics, lambda: server.status).close)
         gc.freeze()  # a full collection over all that was imported would stall the fusion
+        gc.set_threshold(50_000)  # and each message makes many objects, which last for one round
         log.info("bundle %s is listening on %s", bundle.id, address)
         await server.run(grpc_server, stop)
 

@@ -60,6 +60,7 @@ class Load:
         traffic, total = self._traffic, round(seconds * self._rate_hz)
         channels.allow_many_connections()
         gc.freeze()  # a full collection here would look like a stall of the agents
+        gc.set_threshold(50_000)
         cpu_s, rss_mb = uvloop.run(self._run(server, total * traffic.spacing))
         if not self._received:
             raise CirlocError("no position arrived")
