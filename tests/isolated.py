@@ -10,6 +10,7 @@ import pytest
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for namespaces")
 # getent ignores IPv4 on a host that has no address but 127.0.0.1.
 _SET_UP = """
+umask 022
 ip link set lo up
 ip address add 192.0.2.1/32 dev lo
 mount -t tmpfs tmpfs "$LAYER"

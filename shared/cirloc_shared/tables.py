@@ -280,7 +280,11 @@ def _decimal_mark(sample: list[list[str]], separator: str) -> str:
 
 
 def write_table(
-    path: Path, chunks: Iterable[Mapping[str, Any]], force: bool = False, decimals: int = 4
+    path: Path,
+    chunks: Iterable[Mapping[str, Any]],
+    force: bool = False,
+    decimals: int = 4,
+    private: bool = False,
 ) -> int:
     """Write chunks of named columns, whole or not at all, and return the number of rows.
 
@@ -288,7 +292,7 @@ def write_table(
     spreadsheet would run as a formula gets an apostrophe in front.
     """
     count = 0
-    with atomic(path, force) as draft, draft.open("wb") as file:
+    with atomic(path, force, private=private) as draft, draft.open("wb") as file:
         for chunk in chunks:
             if not file.tell():
                 _write_rows(file, [[name] for name in chunk], decimals)

@@ -32,9 +32,9 @@ def export(
         raise CirlocError(f"{history} holds no history; give the folder of a server's --history")
     batches = (queries.named(rows, site.tag_names) for rows in _batches(history, what, selection))
     if out.suffix.lower() == ".csv":
-        return write_table(out, map(_cells, batches), force)
+        return write_table(out, map(_cells, batches), force, private=True)
     schema, count = next(batches).schema.remove_metadata(), 0
-    with atomic(out, force) as draft, pq.ParquetWriter(draft, schema) as writer:
+    with atomic(out, force, private=True) as draft, pq.ParquetWriter(draft, schema) as writer:
         for rows in batches:
             writer.write_table(rows)
             count += len(rows)

@@ -1,6 +1,5 @@
 """`cirloc history`"""
 
-import os
 from pathlib import Path
 
 import click
@@ -48,7 +47,6 @@ def command(
     span_ns = 0 if start is None else parse_time(start), END_NS if end is None else parse_time(end)
     selection = Selection(*span_ns, tuple(map(known.tag_id, tags)), zones)
     what: What = "events" if events else "all columns" if all_columns else "tracks"
-    os.umask(os.umask(0o077) | 0o007)  # like the history, the export is not for all users
     count = export(folder, known, what, selection, out, force)
     click.echo(f"{out}: {count:,} {'events' if events else 'positions'}")
     for zone in set(zones) - {each.name for each in known.zones}:
