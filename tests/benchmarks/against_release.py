@@ -14,7 +14,6 @@ from unittest.mock import patch
 from cirloc_deploy.rehearsal import demo, processes
 from cirloc_deploy.rehearsal.bench.site import measure_site
 from cirloc_shared.recording import Recording
-from cirloc_training.simulator import simulate
 
 
 def commands_of(venv):
@@ -38,13 +37,14 @@ def whole_site(venv, folder, seconds=20):
 
 
 def main(earlier, folder):
-    simulate(demo.SCENE, folder / "hall.h5", 0)
     with commands_of(earlier):
+        processes.run("cirloc", "simulate", "--bursts", 12_000, "--out", folder / "hall.h5")
         demo.quick_bundle(folder / "hall.h5", "long-slices", folder)
     columns = []
     for venv in (earlier, Path(sys.prefix)):
         own = json.loads(subprocess.check_output([venv / "bin" / "cirloc", "bench", "--json"]))
         site = whole_site(venv, folder)
+        print(own, site, flush=True)
         columns.append(own | {f"{key}, the release's bundle": site[key] for key in site})
     for key, now in columns[1].items():
         before = columns[0].get(key)
