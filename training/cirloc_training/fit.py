@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 CHECKPOINT_S = 10.0
 CHECKPOINT_SHARE = 0.05
 """A large network's checkpoints are rarer, so that they take this share of the time at most."""
+XLA_STEPS = 1000
+"""XLA speeds up our small operations, but fewer steps do not repay its compiling. It slows Keras's
+convolutions on a CPU, so networks that may have them go without it."""
 
 
 @dataclass(frozen=True, slots=True)

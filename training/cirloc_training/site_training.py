@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MIN_BURSTS = 20
-XLA_STEPS = 1000  # fewer do not repay the compiling
 SAMPLE_TAPS = 4_000_000
 INT8_WINDOWS = 1024
 LEAST_MAX_RADIUS_M = 10.0
@@ -165,7 +164,7 @@ def _fit(
     checkpoints: Sequence[Path],
 ) -> None:
     """Train without `validation`, scale the error radius on it, then train on all of `store`."""
-    from cirloc_training.fit import Cycle, Trainer, adam
+    from cirloc_training.fit import XLA_STEPS, Cycle, Trainer, adam
 
     card, started = model.card, time.monotonic()
     how = recipe(card.manifest.arch, card.latents)
@@ -173,7 +172,6 @@ def _fit(
         before = read_card(settings.start_from).manifest.site
         how = for_tuning(how, len(store), same_site(before, card.manifest.site))
     steps = settings.steps or how.steps(len(store) - len(validation) * (not how.last_share))
-    # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
     xla = card.manifest.arch not in DESIGNS and card.encoder is None and steps >= XLA_STEPS
     trainer = Trainer(model.network, adam(model.network, how.weight_decay), card.seed, xla)
     augment = Augmenter(card, Exemplifier(card.manifest).shape, how.batch)

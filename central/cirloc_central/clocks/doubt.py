@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cirloc_shared.columns import Fixes
 
-RADIUS_SIGMAS = 1.8
+RADIUS_OF_RMS = 1.8
 """A circle of so many times the root mean square of a horizontal error holds 95% of it."""
 
 
@@ -26,6 +26,6 @@ def with_doubt(fixes: Fixes, doubt_m: NDArray[np.float32]) -> Fixes:
         links = replace(links, early_m=early_m, late_m=late_m)
     else:  # in a usual geometry, a position errs about as much as one link
         variance = (doubt_m**2).sum(axis=1) / np.maximum((doubt_m > 0).sum(axis=1), 1)
-    radius_m = np.sqrt(fixes.radius_m**2 + RADIUS_SIGMAS**2 * variance).astype(np.float32)
+    radius_m = np.sqrt(fixes.radius_m**2 + RADIUS_OF_RMS**2 * variance).astype(np.float32)
     z_radius_m = fixes.z_radius_m * radius_m / np.maximum(fixes.radius_m, np.float32(1e-6))
     return replace(fixes, radius_m=radius_m, z_radius_m=z_radius_m, links=links)

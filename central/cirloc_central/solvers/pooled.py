@@ -30,7 +30,7 @@ FAR = 5.0
 """Spreads from the centre, where the search for a tag outside starts."""
 OFTEN_OUTSIDE = 0.2
 """Of the epochs. Blocked paths alone throw fewer fits outside."""
-RADIUS_SIGMAS = 3.0
+OUTSIDE_SIGMAS = 3.0
 """For a tag outside. Two hold 95% of an error along one line, but this one is lopsided too."""
 EXPLAINED_SIGMAS = 4.0
 """Noise alone hardly ever leaves a larger residual."""
@@ -134,8 +134,8 @@ class PooledSolver:
         believed = outside & (self._often_outside | ~opinions.explains(network, self._noise_m))
         share = self._wideband * np.where(believed, 1, share)
         position = np.clip(network + share[:, None] * (fit - network), *epochs.bounds())
-        least_m = np.where(believed, RADIUS_SIGMAS * self._noise_m, self._usual_radius_m)
-        least_m = np.maximum(least_m, self._often_outside * RADIUS_SIGMAS * self._noise_m)
+        least_m = np.where(believed, OUTSIDE_SIGMAS * self._noise_m, self._usual_radius_m)
+        least_m = np.maximum(least_m, self._often_outside * OUTSIDE_SIGMAS * self._noise_m)
         radius_m = np.maximum(radius_m, least_m * opinions.dilution(position))
         # Wherever the fit may be right, the radius reaches it.
         reach = np.where(outside, self._wideband, share)

@@ -12,7 +12,6 @@ from cirloc_training.links.fits import CorrectedLinks, Floats, place_shares
 from cirloc_training.links.model import LinkModel
 from cirloc_training.links.observations import Observations
 
-CELL_M = 2.0
 LEAST_COVERED = 0.4
 """Traffic that covers less of the floor teaches that part's quirks as if they held everywhere."""
 NEAR_SHARE = 0.15
@@ -54,7 +53,7 @@ class Scores:
             assert receivers is not None
             each = CorrectedLinks.of(fixes, receivers).unlikelihood(position)
             apart_m = np.hypot(*(fixes.position - position)[:, :2].T) + 1e-3
-            shares = place_shares(tag, position, CELL_M)
+            shares = place_shares(tag, position)
             misfit, scatter_m = np.average([each, apart_m], 1, shares).tolist()
             located = fixes.radius_m[fixes.located]
             expected_m = ERROR_OF_RADIUS * float(located.mean()) if len(located) else None

@@ -11,6 +11,9 @@ from cirloc_shared.columns import Fixes
 
 Floats = NDArray[np.floating[Any]]
 
+PLACE_M = 2.0
+"""A tag that has moved so far meets other echoes, and counts as a new witness."""
+
 
 @dataclass(frozen=True, slots=True)
 class CorrectedLinks:
@@ -53,18 +56,18 @@ class CorrectedLinks:
         return mean
 
 
-def near(position: Floats, places: Floats, cell_m: float) -> NDArray[np.bool_]:
+def near(position: Floats, places: Floats, cell_m: float = PLACE_M) -> NDArray[np.bool_]:
     """[burst], true where `position` lies in a square in which one of `places` lies too."""
     own, other = (np.floor(each[:, :2] / cell_m) @ [1, 1j] for each in (position, places))
     return np.isin(own, other)
 
 
-def place_shares(tag: NDArray[np.uint32], position: Floats, cell_m: float) -> Floats:
+def place_shares(tag: NDArray[np.uint32], position: Floats) -> Floats:
     """[burst]: a tag's bursts in one square share a weight of 1, however long it stayed there.
 
     A link errs alike in all of them, so together they tell no more than one.
     """
-    keys = np.column_stack([tag, np.floor(position[:, :2] / cell_m)])
+    keys = np.column_stack([tag, np.floor(position[:, :2] / PLACE_M)])
     _, member, count = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     shares: Floats = 1 / count[member.ravel()]
     return shares

@@ -18,7 +18,6 @@ from cirloc_training.links.observations import LEAST_LINKS, Observations, Prepar
 
 MEMORY = "memory.npz"
 BURSTS_A_RECEIVER, LEAST_BURSTS = 150, 8000
-CELL_M = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +61,7 @@ class Memory:
 
     def outside(self, visited: Floats) -> "Memory":
         """Without its own labels near [burst, 3] newer places. A survey's labels stay."""
-        kept = self.surveyed | ~near(self.seen.position, visited, CELL_M)
+        kept = self.surveyed | ~near(self.seen.position, visited)
         return Memory(self.seen[kept], self.surveyed[kept])
 
     def write(self, folder: Path) -> None:
@@ -72,7 +71,7 @@ class Memory:
 
     def _thinned(self, site: Site) -> "Memory":
         seen, most = self.seen, max(LEAST_BURSTS, BURSTS_A_RECEIVER * len(site.receivers))
-        share = place_shares(self.surveyed.astype(np.uint32), seen.position, CELL_M)
+        share = place_shares(self.surveyed.astype(np.uint32), seen.position)
         rows = np.argsort(np.random.default_rng(0).random(len(seen)) / share)[:most]
         seen = seen[rows]
         used, link = np.unique(seen.bursts.latents, return_inverse=True)

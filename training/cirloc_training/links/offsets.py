@@ -22,8 +22,6 @@ from cirloc_shared.timebase import LIGHT_M_PER_S, TimeBase
 from cirloc_training.links.fits import CorrectedLinks, Floats, place_shares
 from cirloc_training.ranges import Matrix, Ranges
 
-CELL_M = 2.0
-"""A tag that has moved so far meets other echoes, and counts as a new witness."""
 TRAFFIC_WITNESSES = 15.0
 """Ordinary tags count as so many witnesses for each receiver at most, however many there are.
 
@@ -131,7 +129,7 @@ class _Equations:
         self._position = fixes.position.astype(float) if group.position is None else group.position
         # A tag's z is held to the head's, which has weighed the usual height against the links.
         self._height_m = self._position[:, 2]
-        self._share = place_shares(group.bursts.tag, self._position, CELL_M)
+        self._share = place_shares(group.bursts.tag, self._position)
         witnesses = (self._share * links.heard.sum(axis=1)).sum() / self._count
         self.say = min(1.0, TRAFFIC_WITNESSES / witnesses) if self._free else 1.0
 

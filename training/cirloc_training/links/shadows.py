@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 TRIES = 3
 """A link is swapped for the weakest of so many."""
-LEAST_LINKS = 6
+LEAST_LINKS_TO_SHADOW = 6
 """A burst with fewer would be left with too few good ones to learn from."""
 LEAST_COSINES = (0.0, 0.7)
 """A shadow is from 180 down to 90 degrees wide."""
@@ -43,7 +43,7 @@ def cast_shadows(
     back = random.uniform(0, 2 * np.pi, (count, 1))
     hit = np.cos(bearing - back) > random.uniform(*LEAST_COSINES, (count, 1))
     heard = bursts.links[..., HEARD] > 0
-    hit &= heard & (heard.sum(axis=1, keepdims=True) >= LEAST_LINKS)
+    hit &= heard & (heard.sum(axis=1, keepdims=True) >= LEAST_LINKS_TO_SHADOW)
     hit &= random.random((count, 1)) < share
 
     bursts.links[..., RANGE] += hit * (_errors_m(others).take(link) - _errors_m(bursts))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import solveh_banded
 
+from cirloc_central.locating.ground_filter import RADIUS_SIGMAS
 from cirloc_shared.columns import Fixes
 from cirloc_training.links.fits import Floats
 
@@ -20,7 +21,6 @@ GAP_S = 1.5
 LEAST_STEP_S = 0.005
 ACCELERATION_M2_PER_S3 = 0.3  # q
 CLIMB_M2_PER_S = 0.002  # qz
-RADIUS_SIGMAS = 2.448  # of the circle that holds 95% of a round Gaussian
 INDEPENDENT_S = 0.2
 """Fixes that are closer in time err alike, so they share the weight of one."""
 FREEDOM = 4.0  # of Student's t, which the fixes follow about the track

@@ -14,7 +14,7 @@ import numpy as np
 
 from cirloc_central.locating.link_head import slot_count, uwb_share
 from cirloc_shared.calibration import Calibration
-from cirloc_training.fit import Cycle, Trainer, muon
+from cirloc_training.fit import XLA_STEPS, Cycle, Trainer, muon
 from cirloc_training.links import smoothing
 from cirloc_training.links.batches import SIMULATED, Examples, Lesson, Source, mixed_batch
 from cirloc_training.links.fits import Floats, near, place_shares
@@ -29,9 +29,7 @@ SIMULATED_BURSTS, VALIDATION_BURSTS = 24, 8  # of each batch
 ROUND_STEPS = 250
 """After so many steps, the traffic is labelled afresh."""
 LEARNING_RATE, WEIGHT_DECAY, MAP_DECAY = 2.5e-3, 0.05, 0.05
-XLA_STEPS = 1000  # fewer do not repay the compiling
 STEPS_A_PLANT, MOST_PLANTS, BURSTS_A_PLANT = 200, 30, 500
-CELL_M = 2.0
 AROUND_M = np.mgrid[-3:3.1:0.5, -3:3.1:0.5, :1].reshape(3, -1).T.astype(np.float32)
 LAST_SHARE, LAST_RATE = 0.3, 0.5
 """So many of the steps, at this share of the learning rate, learn the validation stretches too."""
@@ -88,7 +86,7 @@ def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) ->
     def source(seen: Observations, lesson: Lesson, calibrated: bool = False) -> Source:
         own = replace(manifest, calibration=Calibration()) if calibrated else manifest
         # Where a tag has rested, it must not outweigh the places that it has only passed.
-        summed = np.cumsum(np.sqrt(place_shares(seen.bursts.tag, seen.position, CELL_M)))
+        summed = np.cumsum(np.sqrt(place_shares(seen.bursts.tag, seen.position)))
         examples = Examples.of(seen, own, card.radio)
         less_m2 = max(lesson.blur_m2 - UWB_BLUR_M2, 0) * uwb_share(manifest)
         lesson = replace(lesson, blur_m2=lesson.blur_m2 - less_m2)
@@ -119,7 +117,6 @@ def teach(model: LinkModel, course: Course, has_improved: Callable[[], bool]) ->
             labelled = self_labelled(model, course.traffic)
             self_taught[:] = [(source(labelled, TRAFFIC), traffic_count)]
 
-    # XLA speeds up our small operations, but slows Keras's convolutions on a CPU.
     xla = card.encoder is None and course.steps >= XLA_STEPS
     trainer = Trainer(model.network, muon(WEIGHT_DECAY, MAP_DECAY), card.seed, xla)
     round_steps = max(ROUND_STEPS, len(course.traffic) // 80) if traffic_count else 1
@@ -148,7 +145,7 @@ def _rehearsal(model: LinkModel, steps: int) -> Source:
 
 def _recalled(memory: Memory, visited: Floats) -> list[tuple[Observations, Lesson]]:
     """The hall may have changed, so where the new recordings go, they alone teach the map."""
-    again, seen = near(memory.seen.position, visited, CELL_M), memory.seen
+    again, seen = near(memory.seen.position, visited), memory.seen
     return [
         (seen[memory.surveyed & again], replace(SURVEY, mapped_share=0.0)),
         (seen[memory.surveyed & ~again], SURVEY),
