@@ -8,6 +8,7 @@ from cirloc_shared.site import Site
 
 MAX_PLANS_BYTES = 8 << 20
 _PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_END = b"IEND\xaeB`\x82"  # the last chunk's name and checksum
 
 
 def read_plans(site: Site, site_file: Path) -> dict[str, str]:
@@ -27,5 +28,7 @@ def read_plans(site: Site, site_file: Path) -> dict[str, str]:
             content.startswith(_PNG) if kind == "PNG" else b"svg" in content.replace(b"\0", b"")
         ):
             raise CirlocError(f"{key}: {path} is not in the format {kind}")
+        if kind == "PNG" and _PNG_END not in content:
+            raise CirlocError(f"{key}: {path} is cut off; copy or export it again")
         plans[floor.plan] = base64.b64encode(content).decode()
     return plans

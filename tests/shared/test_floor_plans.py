@@ -6,7 +6,7 @@ from cirloc_shared import wire
 from cirloc_shared.bundle import Bundle
 from cirloc_shared.errors import CirlocError
 
-PNG = b"\x89PNG\r\n\x1a\n and so on"
+PNG = b"\x89PNG\r\n\x1a\n and so on, to IEND\xaeB`\x82"
 
 
 @pytest.fixture
@@ -29,8 +29,13 @@ def test_a_plan_travels_to_the_server_and_not_to_agents(site_file):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "no file"), (b"\xff\xd8\xff", "not in the format PNG"), (PNG * 10**6, "over 8 MB")],
-    ids=["missing", "a JPEG", "too large"],
+    [
+        (None, "no file"),
+        (b"\xff\xd8\xff", "not in the format PNG"),
+        (PNG[:-5], "cut off"),
+        (PNG * 10**6, "over 8 MB"),
+    ],
+    ids=["missing", "a JPEG", "cut off", "too large"],
 )
 def test_a_bad_plan_is_refused_but_an_agent_needs_none(site_file, content, message):
     if content:
