@@ -146,8 +146,10 @@ class Witness:
 
     def _check_times(self):
         air, spans = self._air, []
-        for fault in self._plan.of_kind(*LIKE_STEPS, "restart"):  # a silent FPGA shows it later
-            shown = [f.end for f in self._plan.of_kind("silent fpga") if f.start < fault.end]
+        silences = self._plan.of_kind("silent fpga")
+        for fault in self._plan.of_kind(*LIKE_STEPS, "restart"):
+            # A silent FPGA shows its step later, and its new clock cannot settle meanwhile.
+            shown = [f.end for f in silences if f.start < fault.end + SETTLE_S]
             spans.append((fault.start, max([fault.end, *shown]) + 2 * SETTLE_S + 1))
         for burst, publications in self.publications.items():
             for each in publications:
